@@ -9,7 +9,7 @@ import fatso_pm
 
 ROOT = Path(fatso_pm.__file__).parent
 LAYERS = [
-    {"geometry", "errors"},
+    {"geometry", "errors", "compiling"},
     {"design", "families", "priors", "constraints", "penalty", "problem", "hyperpriors"},
     {"solvers", "distributions"},
     {"selection", "posterior", "results", "plots"},

@@ -7,7 +7,7 @@ from pytensor.link.numba.dispatch.basic import numba_njit
 from pytensor.link.numba.dispatch.random import numba_core_rv_funcify
 from pytensor.tensor.random.op import RandomVariable
 
-from fatso_pm.distributions.graph import KERNEL_VERSION
+from fatso_pm.compiling import KERNEL_VERSION
 from fatso_pm.geometry.draws import draw_direction, draw_directions
 
 

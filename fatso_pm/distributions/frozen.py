@@ -9,6 +9,8 @@ from pytensor.graph.op import Op
 from pytensor.graph.replace import _vectorize_node
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_default_op_cache_key
 
+from fatso_pm.compiling import KERNEL_VERSION
+
 
 class Frozen(Op):
     """Like ``disconnected_grad``, which nutpie rewrites away before it differentiates."""
@@ -41,9 +43,9 @@ def _vectorize(op: Frozen, node: Apply, x: Any) -> Apply:
 
 
 @register_funcify_default_op_cache_key(Frozen)
-def _numba_frozen(op: Frozen, node: Apply, **kwargs: Any) -> Callable:
+def _numba_frozen(op: Frozen, node: Apply, **kwargs: Any) -> tuple[Callable, int]:
     @numba_njit
     def same(x: Any) -> Any:
         return x
 
-    return same
+    return same, KERNEL_VERSION

@@ -1,8 +1,6 @@
 """Small tools for building and evaluating PyTensor graphs."""
 
-import zlib
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,15 +13,8 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.op import RandomVariable
 from scipy import sparse
 
-from fatso_pm import geometry
-
 # Graphs that run a few times are not worth compiling.
 INTERPRETED = pytensor.compile.Mode(linker="py", optimizer="fast_compile")
-
-# PyTensor's disk cache knows an Op's code only by this number.
-KERNEL_VERSION = zlib.crc32(
-    b"".join(path.read_bytes() for path in sorted(Path(geometry.__file__).parent.glob("*.py")))
-)
 
 
 def constant(value: Any) -> Any:

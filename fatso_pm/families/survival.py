@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from numba import njit
 from scipy import sparse
 
+from fatso_pm.compiling import kernel
 from fatso_pm.errors import listing
 from fatso_pm.families.base import Response, finite, indicator
 from fatso_pm.families.glm import LogLink
@@ -49,7 +49,7 @@ def risk_sets(response: Response, ties: str) -> RiskSets:
     return RiskSets(group, deaths, time, count, rank / deaths[time])
 
 
-@njit(cache=True)
+@kernel()
 def _accumulate(values: np.ndarray, decay: np.ndarray, backward: bool) -> np.ndarray:
     """Take running sums down the rows, multiplying by ``decay[g]`` between rows g and g + 1."""
     out = values.copy()

@@ -3,10 +3,11 @@
 import math
 
 import numpy as np
-from numba import njit
+
+from fatso_pm.compiling import kernel
 
 
-@njit(cache=True, fastmath=True)
+@kernel(fastmath=True)
 def dot(a: np.ndarray, b: np.ndarray, n: int) -> float:
     """Return the inner product of the first ``n`` entries."""
     total = 0.0
@@ -15,14 +16,14 @@ def dot(a: np.ndarray, b: np.ndarray, n: int) -> float:
     return total
 
 
-@njit(cache=True, fastmath=True)
+@kernel(fastmath=True)
 def add_multiple(target: np.ndarray, factor: float, source: np.ndarray, n: int) -> None:
     """Add ``factor * source`` to the first ``n`` entries of ``target``."""
     for i in range(n):
         target[i] += factor * source[i]
 
 
-@njit(cache=True, fastmath=True)
+@kernel(fastmath=True)
 def cholesky(a: np.ndarray, floor: float) -> None:
     """Overwrite the lower triangle with its Cholesky factor.
 
@@ -59,7 +60,7 @@ def cholesky(a: np.ndarray, floor: float) -> None:
             a[rest, j] = (a[rest, j] - dot(a[rest], pivot_row, j)) / pivot
 
 
-@njit(cache=True, fastmath=True)
+@kernel(fastmath=True)
 def cholesky_solve(factor: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Solve ``factor @ factor.T @ x = b``."""
     x = b.copy()
@@ -71,7 +72,7 @@ def cholesky_solve(factor: np.ndarray, b: np.ndarray) -> np.ndarray:
     return x
 
 
-@njit(cache=True, fastmath=True)
+@kernel(fastmath=True)
 def triangular_inverse(factor: np.ndarray) -> np.ndarray:
     """Invert the lower triangle."""
     n = len(factor)

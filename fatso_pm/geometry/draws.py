@@ -3,12 +3,12 @@
 import math
 
 import numpy as np
-from numba import njit
 
+from fatso_pm.compiling import kernel
 from fatso_pm.geometry.volume import saddle
 
 
-@njit(cache=True)
+@kernel()
 def draw_direction(rng: np.random.Generator, p: int, ratio: float) -> np.ndarray:
     """Draw uniformly from the unit ball of the norm, and rescale the point to norm 1."""
     if not 1.0 < ratio < math.inf:
@@ -38,7 +38,7 @@ def draw_direction(rng: np.random.Generator, p: int, ratio: float) -> np.ndarray
     return u
 
 
-@njit(cache=True)
+@kernel()
 def draw_directions(rng: np.random.Generator, p: int, ratios: np.ndarray) -> np.ndarray:
     """Draw one direction for each ratio."""
     out = np.empty((len(ratios), p))

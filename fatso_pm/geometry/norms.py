@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 import numpy as np
-from numba import njit
 
+from fatso_pm.compiling import kernel
 from fatso_pm.geometry.parameters import selectivity
 
 
@@ -41,7 +41,7 @@ def alpha(beta: Any, **spelling: float) -> Any:
     return norm(beta, **spelling) / (selectivity(p, **spelling).ratio - 1)
 
 
-@njit(cache=True)
+@kernel()
 def net_weights(s1: float, s2: float, ratio: float) -> tuple[float, float]:
     """Return (l1, l2) such that ``norm**2 / 2`` has the gradient ``l1 * sign(b) + l2 * b``."""
     if s1 <= 1e-100:
@@ -51,7 +51,7 @@ def net_weights(s1: float, s2: float, ratio: float) -> tuple[float, float]:
     return size * size / root, (ratio - 1.0) * size / root
 
 
-@njit(cache=True)
+@kernel()
 def net_curvature(s1: float, s2: float, ratio: float) -> tuple[float, float, float]:
     """Return the derivatives of `net_weights` that make up the Hessian within an orthant.
 

@@ -9,8 +9,8 @@ come from ``(E + Q)^-1``, where ``E = diag(exp(t))``.
 import math
 
 import numpy as np
-from numba import njit
 
+from fatso_pm.compiling import kernel
 from fatso_pm.geometry.dense import (
     add_multiple,
     cholesky,
@@ -23,7 +23,7 @@ FAR = 37.0  # exp(-t) is below rounding: the row has no effect
 DEEP = -12.0  # below this, the d x d form loses too many digits
 
 
-@njit(cache=True, fastmath=True, error_model="numpy")
+@kernel(fastmath=True, error_model="numpy")
 def _residual(
     G: np.ndarray, w: np.ndarray, t: np.ndarray, push: np.ndarray, out: np.ndarray
 ) -> float:
@@ -36,7 +36,7 @@ def _residual(
     return math.sqrt(dot(out, out, m))
 
 
-@njit(cache=True, fastmath=True, error_model="numpy")
+@kernel(fastmath=True, error_model="numpy")
 def _factor(G: np.ndarray, Q: np.ndarray, t: np.ndarray) -> tuple:
     """Factor ``E + Q`` over the near rows, or ``I + G' E^-1 G`` where that is cheaper and safe.
 
@@ -68,7 +68,7 @@ def _factor(G: np.ndarray, Q: np.ndarray, t: np.ndarray) -> tuple:
     return near[:k], matrix, scaled
 
 
-@njit(cache=True, fastmath=True, error_model="numpy")
+@kernel(fastmath=True, error_model="numpy")
 def _newton_step(G: np.ndarray, t: np.ndarray, factored: tuple, f: np.ndarray) -> np.ndarray:
     """Solve ``(diag(sigmoid(t)) + Q diag(sigmoid(-t))) step = f``."""
     near, matrix, scaled = factored
@@ -97,7 +97,7 @@ def _newton_step(G: np.ndarray, t: np.ndarray, factored: tuple, f: np.ndarray) -
     return step
 
 
-@njit(cache=True, error_model="numpy")
+@kernel(error_model="numpy")
 def _newton(G: np.ndarray, Q: np.ndarray, w: np.ndarray, t: np.ndarray, tol: float) -> bool:
     """Solve for ``t`` in place. A factorisation is kept for as long as it converges fast."""
     m = len(w)
@@ -131,7 +131,7 @@ def _newton(G: np.ndarray, Q: np.ndarray, w: np.ndarray, t: np.ndarray, tol: flo
     return False
 
 
-@njit(cache=True, error_model="numpy")
+@kernel(error_model="numpy")
 def _solve(G: np.ndarray, Q: np.ndarray, w: np.ndarray) -> tuple[np.ndarray, bool]:
     """Far outside the set, solve a shrunken problem first and grow it back."""
     m = len(w)
@@ -156,7 +156,7 @@ def _solve(G: np.ndarray, Q: np.ndarray, w: np.ndarray) -> tuple[np.ndarray, boo
     return t, _newton(G, Q, w, t, 1e-11 + 1e-14 * reach)
 
 
-@njit(cache=True, error_model="numpy")
+@kernel(error_model="numpy")
 def soft_projection(G: np.ndarray, Q: np.ndarray, w: np.ndarray) -> tuple:
     """Return ``push``, ``log|dx/dz|``, its gradient in ``w``, and ``d push / d w``.
 

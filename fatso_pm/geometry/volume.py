@@ -4,15 +4,16 @@ import math
 from functools import cache
 
 import numpy as np
-from numba import njit
 from scipy.interpolate import CubicSpline
 from scipy.special import erfcx
+
+from fatso_pm.compiling import kernel
 
 # log(ratio - 1) on a grid beyond whose ends the ball is the L1 or the L2 ball, to rounding.
 KNOTS = np.linspace(-30.0, 36.0, 1651)
 
 
-@njit(cache=True)
+@kernel()
 def tilted_mean(w: float) -> float:
     """Return the mean of ``u**2 + 2 u`` under the density ``exp(-w (u**2 + 2 u))``, u >= 0."""
     if w > 500.0:
@@ -20,7 +21,7 @@ def tilted_mean(w: float) -> float:
     return 0.5 / w - 1.0 + math.exp(-w) / (math.sqrt(math.pi * w) * math.erfc(math.sqrt(w)))
 
 
-@njit(cache=True)
+@kernel()
 def saddle(p: int, kappa: float) -> float:
     """Return the saddle point of the volume's contour integral, by bisection."""
     low, high = (p / 2 + 1) / kappa, (p + 1) / kappa

@@ -10,8 +10,9 @@ The free coordinates are the transform's, then those of sigma, the strength and 
 import math
 
 import numpy as np
-from numba import carray, cfunc, njit, types
+from numba import carray, types
 
+from fatso_pm.compiling import callback, kernel
 from fatso_pm.geometry.dense import add_multiple, dot
 from fatso_pm.geometry.projection import soft_projection
 from fatso_pm.posterior.packing import add_transposed, item, times
@@ -26,7 +27,7 @@ FAMILY, COLUMNS, ONES, CARRY, OFFSET, ROWS, EXTRA, LEAN, LEAN_ALONG = range(25, 
 FIXED, LEARNED, FROM_SIGMA = range(3)
 
 
-@njit(cache=True, error_model="numpy")
+@kernel(error_model="numpy")
 def _intervals(data: np.ndarray, variances: np.ndarray, y: np.ndarray) -> tuple[float, np.ndarray]:
     """Map ``y`` into its intervals in place; return the log Jacobian and the derivatives."""
     table, squares = item(data, INTERVALS), times(item(data, INTERVAL_MIX), variances)
@@ -53,7 +54,7 @@ def _intervals(data: np.ndarray, variances: np.ndarray, y: np.ndarray) -> tuple[
     return log_det, slopes
 
 
-@njit(cache=True, error_model="numpy")
+@kernel(error_model="numpy")
 def _coefficients(
     data: np.ndarray, b: np.ndarray, values: tuple[float, float, float], gradient: np.ndarray
 ) -> tuple[float, float, float, float]:
@@ -85,7 +86,7 @@ def _coefficients(
     return logp, in_free, -2 * fit - n, in_scale
 
 
-@njit(cache=True, error_model="numpy")
+@kernel(error_model="numpy")
 def _through_walls(
     data: np.ndarray,
     y: np.ndarray,
@@ -147,7 +148,7 @@ def _through_walls(
     return logp + log_det, in_free, in_sigma, in_scale
 
 
-@njit(cache=True, error_model="numpy")
+@kernel(error_model="numpy")
 def _positive(settings: np.ndarray, theta: float) -> tuple[float, float, float, float]:
     """Map ``theta`` to a half-normal variable, as `Softplus` in the PyMC model does.
 
@@ -162,7 +163,7 @@ def _positive(settings: np.ndarray, theta: float) -> tuple[float, float, float, 
     return math.log(value / typical), logp, pace * rising / value, slope
 
 
-@njit(cache=True, error_model="numpy")
+@kernel(error_model="numpy")
 def log_density(
     data: np.ndarray, theta: np.ndarray, gradient: np.ndarray, out: np.ndarray
 ) -> float:
@@ -244,7 +245,7 @@ def log_density(
 _POINTER = types.CPointer(types.float64)
 
 
-@cfunc(types.int64(types.uint64, _POINTER, _POINTER, _POINTER, _POINTER), cache=True)
+@callback(types.int64(types.uint64, _POINTER, _POINTER, _POINTER, _POINTER))
 def logp_callback(size: int, point: int, gradient: int, logp: int, buffer: int) -> int:
     """nutpie's entry point. A positive code makes it treat the step as a divergence."""
     data, slopes = carray(buffer, int(carray(buffer, 1)[0])), carray(gradient, size)
@@ -253,7 +254,7 @@ def logp_callback(size: int, point: int, gradient: int, logp: int, buffer: int) 
     return 0 if math.isfinite(value + slopes.sum()) else 3
 
 
-@cfunc(types.int64(types.uint64, types.uint64, _POINTER, _POINTER, _POINTER), cache=True)
+@callback(types.int64(types.uint64, types.uint64, _POINTER, _POINTER, _POINTER))
 def expand_callback(size: int, width: int, point: int, out: int, buffer: int) -> int:
     """Give nutpie the values to store for a draw."""
     data = carray(buffer, int(carray(buffer, 1)[0]))

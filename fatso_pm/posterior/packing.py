@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numba import njit
 from scipy import sparse
 
+from fatso_pm.compiling import kernel
 from fatso_pm.geometry.dense import add_multiple
 
 
@@ -27,13 +27,13 @@ def linear_map(matrix: Any) -> np.ndarray:
     return np.r_[matrix.shape, 1, (matrix.toarray() if sparse.issparse(matrix) else matrix).ravel()]
 
 
-@njit(cache=True, inline="always")
+@kernel(inline="always")
 def item(buffer: np.ndarray, index: int) -> np.ndarray:
     """Return one of the packed items."""
     return buffer[int(buffer[index + 1]) : int(buffer[index + 2])]
 
 
-@njit(cache=True)
+@kernel()
 def times(matrix: np.ndarray, x: np.ndarray) -> np.ndarray:
     """Multiply by a `linear_map`."""
     m, k = int(matrix[0]), int(matrix[1])
@@ -45,7 +45,7 @@ def times(matrix: np.ndarray, x: np.ndarray) -> np.ndarray:
     return out
 
 
-@njit(cache=True)
+@kernel()
 def add_transposed(out: np.ndarray, factor: float, matrix: np.ndarray, y: np.ndarray) -> None:
     """Add ``factor * matrix.T @ y`` to ``out``, for a `linear_map`."""
     m, k = int(matrix[0]), int(matrix[1])

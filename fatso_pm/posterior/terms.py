@@ -3,22 +3,22 @@
 import math
 
 import numpy as np
-from numba import njit
 
+from fatso_pm.compiling import kernel
 from fatso_pm.geometry.norms import net_weights
 from fatso_pm.posterior.packing import add_transposed, times
 
 GAUSSIAN, LOGIT, PROBIT, CLOGLOG, LOG_COMPLEMENT, POISSON, QUANTILE, COX = range(8)
 
 
-@njit(cache=True)
+@kernel()
 def softplus(a: float) -> tuple[float, float]:
     """Return ``log(1 + exp(a))`` and its slope."""
     small = math.exp(-abs(a))
     return max(a, 0.0) + math.log1p(small), (1.0 if a > 0 else small) / (1.0 + small)
 
 
-@njit(cache=True, error_model="numpy")
+@kernel(error_model="numpy")
 def _erfcx(x: float) -> float:
     if x < 25.0:
         return math.exp(x * x) * math.erfc(x)
@@ -26,7 +26,7 @@ def _erfcx(x: float) -> float:
     return (1 - r * (1 - 3 * r * (1 - 5 * r * (1 - 7 * r)))) / (x * math.sqrt(math.pi))
 
 
-@njit(cache=True, error_model="numpy")
+@kernel(error_model="numpy")
 def _log_probability(link: int, eta: float, success: bool) -> tuple[float, float]:
     sign = 1.0 if success else -1.0
     if link == LOGIT:
@@ -44,7 +44,7 @@ def _log_probability(link: int, eta: float, success: bool) -> tuple[float, float
     return log_failure, slope
 
 
-@njit(cache=True, error_model="numpy")
+@kernel(error_model="numpy")
 def _partial_likelihood(eta: np.ndarray, rows: np.ndarray, terms: np.ndarray) -> float:
     """A row holds the status, the weight and the time's rank; see `RiskSets` for the terms."""
     n, top, total = len(eta), eta.max(), 0.0
@@ -71,7 +71,7 @@ def _partial_likelihood(eta: np.ndarray, rows: np.ndarray, terms: np.ndarray) ->
     return total
 
 
-@njit(cache=True, error_model="numpy")
+@kernel(error_model="numpy")
 def log_likelihood(
     family: int, eta: np.ndarray, rows: np.ndarray, extra: np.ndarray, scale: float
 ) -> float:
@@ -104,7 +104,7 @@ def log_likelihood(
     return total
 
 
-@njit(cache=True, error_model="numpy")
+@kernel(error_model="numpy")
 def log_shrinkage(
     b: np.ndarray,
     scale: float,

@@ -7,8 +7,8 @@ multiplier leaves its interval. Where many rows meet, made-up infinitesimal slac
 """
 
 import numpy as np
-from numba import njit
 
+from fatso_pm.compiling import kernel
 from fatso_pm.geometry.dense import add_multiple, cholesky, cholesky_solve, dot
 from fatso_pm.geometry.norms import net_curvature, net_weights
 from fatso_pm.solvers.faces import (
@@ -32,7 +32,7 @@ STATIONARY = 1e-14
 RELEASE = 1e-12
 
 
-@njit(cache=True)
+@kernel()
 def _sums(fatso: np.ndarray, x: np.ndarray) -> tuple[float, float]:
     s1 = s2 = 0.0
     for j in range(len(x)):
@@ -41,7 +41,7 @@ def _sums(fatso: np.ndarray, x: np.ndarray) -> tuple[float, float]:
     return s1, s2
 
 
-@njit(cache=True)
+@kernel()
 def add_slopes(rows: Rows, state: np.ndarray, gradient: np.ndarray, out: np.ndarray) -> None:
     """Add the slopes of the rows that are off their corners, and record them in ``out``."""
     for r in range(len(state)):
@@ -52,7 +52,7 @@ def add_slopes(rows: Rows, state: np.ndarray, gradient: np.ndarray, out: np.ndar
                 gradient[rows.indices[e]] += slope * rows.data[e]
 
 
-@njit(cache=True)
+@kernel()
 def _worst_row(
     rows: Rows, state: np.ndarray, duals: np.ndarray, extra: np.ndarray, slot: np.ndarray
 ) -> tuple[int, float, int]:
@@ -74,7 +74,7 @@ def _worst_row(
     return worst, excess, side
 
 
-@njit(cache=True)
+@kernel()
 def _factor(
     face: Face,
     gram: np.ndarray,
@@ -105,7 +105,7 @@ def _factor(
     return hessian
 
 
-@njit(cache=True)
+@kernel()
 def _slope(line: tuple, t: float) -> float:
     """Return the change in the smooth part's slope between 0 and ``t`` along a line."""
     curvature, s1, s2, rate, cross, square, ratio = line
@@ -116,7 +116,7 @@ def _slope(line: tuple, t: float) -> float:
     return curvature * t + (m1 - l1) * rate + (m2 - l2) * cross + m2 * t * square
 
 
-@njit(cache=True)
+@kernel()
 def _minimum(line: tuple, slope: float, low: float, high: float) -> float:
     """Find where the slope, ``slope`` at the start, reaches zero within ``[low, high]``."""
     if line[5] == 0.0:
@@ -137,7 +137,7 @@ def _minimum(line: tuple, slope: float, low: float, high: float) -> float:
     return (low + top) / 2
 
 
-@njit(cache=True)
+@kernel()
 def _line_search(
     rows: Rows,
     state: np.ndarray,
@@ -195,7 +195,7 @@ def _line_search(
     return length, changed
 
 
-@njit(cache=True, nogil=True)
+@kernel(nogil=True)
 def pivot(
     gram: np.ndarray,
     slot: np.ndarray,

@@ -1,13 +1,13 @@
 """Compiled coordinate descent, for problems whose only rules are bounds."""
 
 import numpy as np
-from numba import njit
 
+from fatso_pm.compiling import kernel
 from fatso_pm.geometry.dense import add_multiple, cholesky, cholesky_solve
 from fatso_pm.geometry.norms import net_curvature, net_weights
 
 
-@njit(cache=True, error_model="numpy")
+@kernel(error_model="numpy")
 def _update(
     j: int,
     gradient: float,
@@ -47,7 +47,7 @@ def _update(
     return x[j] - old
 
 
-@njit(cache=True)
+@kernel()
 def _penalty(x: np.ndarray, terms: np.ndarray, ratio: float, sums: np.ndarray) -> float:
     """Return the penalty, and refresh ``sums``."""
     total = sums[0] = sums[1] = 0.0
@@ -59,7 +59,7 @@ def _penalty(x: np.ndarray, terms: np.ndarray, ratio: float, sums: np.ndarray) -
     return total + (l1 * sums[0] + l2 * sums[1]) / 2
 
 
-@njit(cache=True, error_model="numpy")
+@kernel(error_model="numpy")
 def _step_within(factor: np.ndarray, downhill: np.ndarray, room: np.ndarray) -> np.ndarray:
     """Solve for a step, pinning each coordinate that leaves its ``room`` and moving the rest."""
     s = len(downhill)
@@ -94,7 +94,7 @@ def _step_within(factor: np.ndarray, downhill: np.ndarray, room: np.ndarray) -> 
             step[pinned[i]] = ends[i]
 
 
-@njit(cache=True, error_model="numpy")
+@kernel(error_model="numpy")
 def _jump(
     gram: np.ndarray,
     gradient: np.ndarray,
@@ -146,7 +146,7 @@ def _jump(
             return
 
 
-@njit(cache=True, nogil=True)
+@kernel(nogil=True)
 def descend_gram(
     gram: np.ndarray,
     gradient: np.ndarray,
@@ -175,7 +175,7 @@ def descend_gram(
         _jump(gram, gradient, x, terms, ratio, sums)
 
 
-@njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
+@kernel(nogil=True, fastmath={"reassoc", "contract"})
 def descend_columns(
     columns: tuple,
     weights: np.ndarray,

@@ -8,8 +8,8 @@ on many coefficients costs no more than its plateaus do.
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
+from fatso_pm.compiling import kernel
 from fatso_pm.geometry.dense import add_multiple
 
 # A row's state: on its corner and in the working set, on either side of it, or not in use.
@@ -52,13 +52,13 @@ class Face(NamedTuple):
     inverse: np.ndarray
 
 
-@njit(cache=True, inline="always")
+@kernel(inline="always")
 def entry(rows: Rows, state: np.ndarray, r: int, e: int) -> float:
     """Return stored entry ``e`` of row ``r``; a ball's entries take their coordinates' signs."""
     return rows.data[e] * state[rows.indices[e]] if rows.ball[r] else rows.data[e]
 
 
-@njit(cache=True, fastmath=True)
+@kernel(fastmath=True)
 def product(rows: Rows, state: np.ndarray, r: int, x: np.ndarray) -> tuple[float, float]:
     """Return ``a @ x`` for row ``r``, and the sum of its terms' sizes."""
     total = size = 0.0
@@ -69,7 +69,7 @@ def product(rows: Rows, state: np.ndarray, r: int, x: np.ndarray) -> tuple[float
     return total, size
 
 
-@njit(cache=True)
+@kernel()
 def largest(x: np.ndarray) -> float:
     """Return the largest absolute entry, or 0."""
     top = 0.0
@@ -78,7 +78,7 @@ def largest(x: np.ndarray) -> float:
     return top
 
 
-@njit(cache=True)
+@kernel()
 def locate(rows: Rows, state: np.ndarray, x: np.ndarray, every: bool, reach: float) -> None:
     """Set each row's state from ``x``. Unless ``every``, rows on a corner keep their state."""
     for r in range(len(state)):
@@ -95,7 +95,7 @@ def locate(rows: Rows, state: np.ndarray, x: np.ndarray, every: bool, reach: flo
             state[r] = TIGHT if rows.low[r] == -np.inf else BELOW
 
 
-@njit(cache=True)
+@kernel()
 def _root(leader: np.ndarray, j: int) -> int:
     while leader[j] != j:
         leader[j] = leader[leader[j]]
@@ -103,7 +103,7 @@ def _root(leader: np.ndarray, j: int) -> int:
     return j
 
 
-@njit(cache=True)
+@kernel()
 def _forest(rows: Rows, state: np.ndarray, x: np.ndarray) -> tuple:
     """Anchor and tie coordinates, copy exact values into ``x``, and release dependent rows."""
     q, m = len(x), len(state)
@@ -169,7 +169,7 @@ def _forest(rows: Rows, state: np.ndarray, x: np.ndarray) -> tuple:
     return group, direction, order, parent, link, general[:count], groups
 
 
-@njit(cache=True, fastmath=True)
+@kernel(fastmath=True)
 def _subtract(target: np.ndarray, factor: float, source: np.ndarray) -> None:
     """Subtract a multiple of ``source``; what cancels to rounding becomes exactly zero."""
     for i in range(len(target)):
@@ -177,7 +177,7 @@ def _subtract(target: np.ndarray, factor: float, source: np.ndarray) -> None:
         target[i] = new if abs(new) > 1e-11 * abs(target[i]) else 0.0
 
 
-@njit(cache=True)
+@kernel()
 def build_face(rows: Rows, state: np.ndarray, x: np.ndarray) -> Face:
     """Describe the face of the tight rows, move ``x`` onto it, and release dependent rows."""
     group, direction, order, parent, link, general, k = _forest(rows, state, x)
@@ -242,7 +242,7 @@ def build_face(rows: Rows, state: np.ndarray, x: np.ndarray) -> Face:
     )
 
 
-@njit(cache=True)
+@kernel()
 def _by_group(face: Face, vector: np.ndarray) -> np.ndarray:
     sums = np.zeros(len(face.basic) + len(face.free))
     for j in range(len(vector)):
@@ -251,7 +251,7 @@ def _by_group(face: Face, vector: np.ndarray) -> np.ndarray:
     return sums
 
 
-@njit(cache=True)
+@kernel()
 def restrict(face: Face, vector: np.ndarray) -> np.ndarray:
     """Turn a gradient in ``x`` into a gradient in the steps of the free groups."""
     sums, n = _by_group(face, vector), len(face.free)
@@ -263,7 +263,7 @@ def restrict(face: Face, vector: np.ndarray) -> np.ndarray:
     return out
 
 
-@njit(cache=True)
+@kernel()
 def expand(face: Face, steps: np.ndarray) -> np.ndarray:
     """Turn steps of the free groups into a step in ``x``."""
     moves = np.zeros(len(face.basic) + len(steps))
@@ -282,7 +282,7 @@ def expand(face: Face, steps: np.ndarray) -> np.ndarray:
     return out
 
 
-@njit(cache=True, fastmath=True)
+@kernel(fastmath=True)
 def restrict_hessian(face: Face, gram: np.ndarray, slot: np.ndarray, l2: np.ndarray) -> np.ndarray:
     """Turn ``gram + diag(l2)`` into a Hessian in the steps of the free groups."""
     m, n = face.reduced.shape
@@ -319,7 +319,7 @@ def restrict_hessian(face: Face, gram: np.ndarray, slot: np.ndarray, l2: np.ndar
     return out
 
 
-@njit(cache=True)
+@kernel()
 def multipliers(
     face: Face, rows: Rows, state: np.ndarray, gradient: np.ndarray, out: np.ndarray
 ) -> None:

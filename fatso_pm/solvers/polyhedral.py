@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 from scipy import sparse
 
+from fatso_pm.compiling import kernel
 from fatso_pm.constraints.curved import Ball
 from fatso_pm.constraints.sets import ConstraintSet
 from fatso_pm.errors import ConvergenceError
@@ -51,7 +51,7 @@ class Solution:
     bend: np.ndarray | None = None
 
 
-@njit(cache=True)
+@kernel()
 def _forces(rows: Rows, x: np.ndarray, duals: np.ndarray, reach: float) -> tuple:
     """Return the rules' forces, the balls' L1 weights and the worst violation, from scratch.
 
