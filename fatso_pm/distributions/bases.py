@@ -12,7 +12,7 @@ from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors
 
 from fatso_pm.distributions.fatso import FATSORV, RadialFATSORV
-from fatso_pm.distributions.graph import evaluate, is_random_variable, typical
+from fatso_pm.distributions.graph import constant_value, evaluate, is_random_variable, typical
 from fatso_pm.geometry.volume import marginal_scale
 
 # Op name: the positions of the location and of the scale, and whether it is symmetric.
@@ -30,13 +30,6 @@ _FAMILIES = {
     "student_fatso": (None, 1, True),
     "radial_fatso": (None, None, True),
 }
-
-
-def constant_value(variable: Any) -> np.ndarray | None:
-    """Return the value of a graph that has only constants."""
-    if any(v.owner is None and not hasattr(v, "data") for v in ancestors([variable])):
-        return None
-    return evaluate([variable])[0]
 
 
 def _is_random(param: Any, parent: Any) -> bool:

@@ -1,6 +1,7 @@
 """Small tools for building and evaluating PyTensor graphs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,14 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 from pymc.distributions.distribution import SymbolicRandomVariable, support_point
+from pymc.distributions.truncated import TruncatedRV
+from pytensor.graph.basic import Constant
 from pytensor.graph.replace import graph_replace
-from pytensor.graph.traversal import ancestors
+from pytensor.graph.rewriting.utils import rewrite_graph
+from pytensor.graph.traversal import ancestors, graph_inputs, toposort
 from pytensor.tensor.random.op import RandomVariable
+from pytensor.tensor.random.type import RandomType
+from pytensor.xtensor.type import XTensorType, as_xtensor
 from scipy import sparse
 
 # Graphs that run a few times are not worth compiling.
@@ -52,24 +58,119 @@ def put(x: Any, index: np.ndarray, size: int, values: Any) -> Any:
     return values if np.array_equal(index, np.arange(size)) else x[..., as_slice(index)].set(values)
 
 
+@contextmanager
+def double_precision() -> Iterator[None]:
+    """Build graphs in which Python numbers keep all their digits, whatever ``floatX`` is."""
+    if pytensor.config.floatX == "float64":
+        yield
+        return
+    with pytensor.config.change_flags(floatX="float64"):
+        yield
+
+
 def is_random_variable(variable: Any) -> bool:
+    """Say whether this is one of PyMC's ordinary distributions, with or without a name."""
     op = getattr(variable.owner, "op", None)
     return isinstance(op, RandomVariable | SymbolicRandomVariable) and isinstance(
         variable.type, pt.TensorType
     )
 
 
+def untruncated(rv: Any) -> Any:
+    """Return the distribution that a `pm.Truncated` one was made from."""
+    return rv.owner.op.base_rv_op.make_node(*rv.owner.inputs[:-2]).default_output()
+
+
+def parameters(rv: Any) -> list:
+    """Return a distribution's parameters: its inputs, less its generators and its size."""
+    op = rv.owner.op
+    if isinstance(op, TruncatedRV):
+        return [*parameters(untruncated(rv)), *rv.owner.inputs[-2:]]
+    if isinstance(op, SymbolicRandomVariable) and op.extended_signature is None:
+        return [value for value in rv.owner.inputs if isinstance(value.type, pt.TensorType)]
+    return list(op.dist_params(rv.owner))
+
+
+def is_random(variable: Any) -> bool:
+    """Say whether a graph's value is random.
+
+    Every kind of random variable, those of `pymc.dims` included, has a generator above it.
+    """
+    return any(isinstance(v.type, RandomType) for v in ancestors([variable]))
+
+
+def constant_value(variable: Any) -> np.ndarray | None:
+    """Return the value of a graph that has only constants: no data and no random variables."""
+    if isinstance(variable, Constant):
+        return np.asarray(variable.data)
+    if all(isinstance(v, Constant) for v in graph_inputs([variable])):
+        return evaluate([variable])[0]
+    return None
+
+
+def without_dims(variable: Any) -> Any:
+    """Rewrite a graph of `pymc.dims` variables as one of plain tensors."""
+    if not any(isinstance(v.type, XTensorType) for v in ancestors([variable])):
+        return variable
+    plain = variable.values if isinstance(variable.type, XTensorType) else variable
+    return rewrite_graph(plain, include=("lower_xtensor",), clone=True)
+
+
+def inner_graph(variable: Any) -> Any:
+    """Return the graph that a symbolic random variable wraps, on the variable's own inputs."""
+    node = variable.owner
+    copies = dict(zip(node.op.inner_inputs, node.inputs, strict=True))
+    # Inner graphs may be frozen, and then cannot be cloned in the usual way.
+    for step in toposort(node.op.inner_outputs):
+        copy = step.op.make_node(*(copies.get(v, v) for v in step.inputs))
+        copies.update(zip(step.outputs, copy.outputs, strict=True))
+    return copies[node.op.inner_outputs[variable.index]]
+
+
+def _centre(variable: Any) -> Any:
+    """Replace every random variable in a graph by its support point, where it has one."""
+    graph, drawn = without_dims(variable), set()
+    while parents := [v for v in ancestors([graph]) if is_random_variable(v) and v not in drawn]:
+        parent = parents[0]
+        try:
+            point = _support_point_alone(parent)
+        except NotImplementedError:
+            drawn.add(parent)
+            continue
+        graph = point if graph is parent else graph_replace(graph, {parent: point})
+    return as_xtensor(graph, variable.dims) if isinstance(variable.type, XTensorType) else graph
+
+
+def _support_point_alone(rv: Any) -> Any:
+    """Return the support point without ``rv`` in its graph, where it only lends its shape."""
+    point = support_point(rv)
+    if rv in ancestors([point]):
+        point = graph_replace(point, {rv: pt.zeros(shape_of(rv), dtype=rv.dtype)})
+    return rv.type.filter_variable(point)
+
+
+def shape_of(variable: Any) -> tuple:
+    """Return the lengths of a variable's axes, in a form that does not need its value."""
+    if None not in variable.type.shape:
+        return tuple(variable.type.shape)
+    shape = rewrite_graph(variable.shape, include=("ShapeOpt", "canonicalize"), clone=True)
+    return tuple(shape[i] if n is None else n for i, n in enumerate(variable.type.shape))
+
+
 def typical(variable: Any) -> Any:
-    """Replace the model's variables in a graph by their support points."""
-    while parents := [v for v in ancestors([variable]) if v.name and is_random_variable(v)]:
-        points = {v: v.type.filter_variable(support_point(v).astype(v.dtype)) for v in parents[:1]}
-        variable = points[variable] if variable in points else graph_replace(variable, points)
-    return variable
+    """Replace the model's variables in a graph by their support points. Data stay as they are."""
+    named = [v for v in ancestors([variable]) if v.name and v.owner and is_random(v)]
+    named = [v for v in named if not isinstance(v.type, RandomType)]
+    if variable in named:
+        return _centre(variable)
+    outermost = [v for v in ancestors([variable], blockers=named) if v in named]
+    points = {v: v.type.filter_variable(_centre(v)) for v in outermost}
+    return graph_replace(variable, points) if points else variable
 
 
 def evaluate(variables: Sequence[Any]) -> list[np.ndarray]:
     """Evaluate graphs once, at the support points of the model's variables."""
-    outputs = [typical(pt.as_tensor(variable)) for variable in variables]
+    outputs = [without_dims(typical(pt.as_tensor(variable))) for variable in variables]
     return pm.compile([], outputs, mode=INTERPRETED, random_seed=0)()
 
 

@@ -1,0 +1,137 @@
+"""The support of a distribution that is known only by its density, found by evaluating that."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.distributions.continuous import PositiveContinuous, UnitContinuous
+from pymc.distributions.distribution import support_point
+
+from fatso_pm.distributions.graph import (
+    INTERPRETED,
+    constant_value,
+    evaluate,
+    parameters,
+    shape_of,
+    typical,
+    without_dims,
+)
+from fatso_pm.distributions.intervals import (
+    GAP,
+    LINE,
+    POSITIVE,
+    UNIT,
+    Support,
+    SupportError,
+    between,
+)
+
+_SIZES = np.logspace(-12, 12, 145)
+_GRID = np.r_[-_SIZES, 0.0, _SIZES]
+_DRAWS = 30  # they find a support that is too narrow for the grid
+_HALVINGS = 52  # the bits of a double
+_UNDERFLOW = 80.0  # exp(-80) is near the least float32, so a smaller density may round to zero
+_NEARBY = 0.01
+_VECTOR_SIZES = (0.1, 1.0, 10.0, 1000.0)
+
+_WAY_OUT = (
+    "Write it as pm.CustomDist.dist(..., dist=...) from PyMC's own distributions, or use a "
+    "distribution of all real numbers and give the bounds as rules."
+)
+
+
+def _log_density(dist: Any) -> tuple[Callable[[Any], np.ndarray], tuple]:
+    """Return the log density, with minus infinity in place of NaN, and the shape that it takes."""
+    shape = tuple(int(n) for n in evaluate(shape_of(dist)))
+    value = pt.tensor(dtype=dist.dtype, shape=shape)
+    try:
+        graph = without_dims(typical(pm.logp(dist, value, warn_rvs=False)))
+    except NotImplementedError as error:
+        raise SupportError(f"PyMC has no density for it. {error}") from error
+    function = pm.compile([value], graph, mode=INTERPRETED, on_unused_input="ignore")
+
+    def at(point: Any) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            result = function(np.broadcast_to(point, shape).astype(dist.dtype))
+        return np.where(np.isnan(result), -np.inf, result)
+
+    return at, shape
+
+
+def _likely_points(dist: Any) -> list[np.ndarray]:
+    points = []
+    for make in (support_point, lambda d: d):
+        try:
+            function = pm.compile(
+                [], without_dims(typical(make(dist))), mode=INTERPRETED, random_seed=0
+            )
+            points += [np.array(function()) for _ in range(_DRAWS)]
+        except NotImplementedError:
+            continue
+    return points
+
+
+def _edge(logp: Callable, inside: np.ndarray, outside: np.ndarray) -> np.ndarray:
+    """Bisect between points with and without density, and return the last that has some."""
+    for _ in range(_HALVINGS):
+        middle = (inside + outside) / 2
+        positive = logp(middle) > -np.inf
+        inside, outside = np.where(positive, middle, inside), np.where(positive, outside, middle)
+    return inside
+
+
+def _declared(dist: Any) -> Support:
+    if isinstance(dist.owner.op, PositiveContinuous):
+        return POSITIVE
+    return UNIT if isinstance(dist.owner.op, UnitContinuous) else LINE
+
+
+def _probe_scalars(dist: Any) -> Support:
+    logp, shape = _log_density(dist)
+    points = np.sort([np.broadcast_to(x, shape) for x in (*_GRID, *_likely_points(dist))], axis=0)
+    values = np.array([np.broadcast_to(logp(x), shape) for x in points])
+    positive = values > -np.inf
+    if not positive.any(0).all():
+        raise SupportError(f"no value was found at which its density is positive. {_WAY_OUT}")
+    first, last = positive.argmax(0), len(points) - 1 - positive[::-1].argmax(0)
+    # A density may vanish at zero alone, as abs(x) * exp(-x**2) does.
+    spanned = np.logical_or.accumulate(positive) & np.logical_or.accumulate(positive[::-1])[::-1]
+    if (spanned & ~positive & (points != 0)).any():
+        raise SupportError(GAP)
+
+    peak, ends = np.where(np.isfinite(values), values, -np.inf).max(0), []
+    for index, step in ((first, -1), (last, 1)):
+        beyond = np.clip(index + step, 0, len(points) - 1)
+        inside, outside = (np.take_along_axis(points, i[None], 0)[0] for i in (index, beyond))
+        end = _edge(logp, inside, outside)
+        at_zero = np.abs(end) <= _SIZES[0]
+        # A tail that only underflows is already tiny a little before its seeming end.
+        nearby = logp(end - step * _NEARBY * np.abs(end))
+        underflows = ~at_zero & (-np.inf < nearby) & (nearby < peak - _UNDERFLOW)
+        endless = (beyond == index) | underflows
+        ends.append(np.where(endless, step * np.inf, np.where(at_zero, 0.0, end)))
+
+    if all(constant_value(param) is not None for param in parameters(dist)):
+        return between(ends[0], ends[1])
+    # The ends were seen at one value of the parameters, so only the class can vouch for them.
+    declared = _declared(dist)
+    agrees = np.allclose(ends[0], declared.lower) and np.allclose(ends[1], declared.upper)
+    return declared._replace(fixed=bool(agrees))
+
+
+def _probe_vectors(dist: Any) -> Support:
+    logp, shape = _log_density(dist)
+    noise = np.random.default_rng(0).normal(size=(_DRAWS, *shape))
+    for size in _VECTOR_SIZES:
+        if not all((logp(size * x) > -np.inf).all() for x in (*noise, 1.0, -1.0)):
+            raise SupportError(
+                f"its density is zero at some vectors, and it is not known at which. {_WAY_OUT}"
+            )
+    return LINE
+
+
+def probe(dist: Any) -> Support:
+    """Find where the density is positive. For a vector, that must be everywhere."""
+    return _probe_vectors(dist) if dist.owner.op.ndim_supp else _probe_scalars(dist)
