@@ -8,6 +8,22 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+# Subtracting a mean after a product loses the square of this ratio to the spread, in digits.
+LARGE_MEAN = 10.0
+
+
+def _less_full_columns(values: sparse.csc_array, amounts: np.ndarray) -> tuple[Any, np.ndarray]:
+    """Subtract amounts from the columns that store every row; return what was taken from each.
+
+    Only such a column can have a mean that dwarfs its spread, and the subtraction adds no entries.
+    """
+    counts = np.diff(values.indptr)
+    taken = np.where(counts == values.shape[0], amounts, 0.0)
+    if not taken.any():
+        return values, taken
+    data = values.data - np.repeat(taken, counts)
+    return sparse.csc_array((data, values.indices, values.indptr), values.shape), taken
+
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
@@ -32,10 +48,12 @@ class Matrix:
         """Scale by the standard deviation if ``varies``, or else by the root mean square."""
         share = mass / mass.sum()
         if sparse.issparse(X):
-            values, shift = sparse.csc_array(X, dtype=float, copy=True), np.zeros(X.shape[1])
+            values = sparse.csc_array(X, dtype=float, copy=True)
             values.sum_duplicates()
-            mean = share @ values
-            squares = sparse.csc_array((values.data**2, values.indices, values.indptr), X.shape)
+            with np.errstate(invalid="ignore"):
+                near, shift = _less_full_columns(values, values[[mass.argmax()]].toarray()[0])
+            mean = share @ near
+            squares = sparse.csc_array((near.data**2, near.indices, near.indptr), X.shape)
             square = share @ squares
         else:
             shift = np.array(X[mass.argmax()], dtype=float)
@@ -51,6 +69,8 @@ class Matrix:
             flat = variance <= 1e-13 * square + (1e-15 * shift) ** 2
             variance = np.where(flat, 0.0, variance) + (0 if varies else (mean + shift) ** 2)
         spread = np.sqrt(np.where(variance == 0, 1.0, variance))
+        if sparse.issparse(X):
+            mean, shift = mean + shift, np.zeros(len(shift))
         return cls(values, shift, mean if centred else -shift, spread, variance == 0, intercept)
 
     @property
@@ -61,34 +81,51 @@ class Matrix:
     def size(self) -> int:
         return self.p + self.intercept
 
+    @cached_property
+    def stored(self) -> tuple[Any, np.ndarray]:
+        """``values`` and ``centre``, with large means already taken out of sparse columns."""
+        if not sparse.issparse(self.values):
+            return self.values, self.centre
+        large = np.abs(self.centre) > LARGE_MEAN * self.spread
+        values, taken = _less_full_columns(self.values, self.centre * (large | self.constant))
+        return values, self.centre - taken
+
     def raw(self, rows: Any = slice(None)) -> Any:
         """Return rows of the user's columns."""
         return self.values[rows] + (0 if sparse.issparse(self.values) else self.shift)
 
     def times(self, x: np.ndarray) -> np.ndarray:
         """Return the standardised columns times ``x``."""
-        slopes = x[: self.p] / self.spread
+        (values, centre), slopes = self.stored, x[: self.p] / self.spread
         used = np.flatnonzero(slopes)
         few = len(used) < self.p // 25
-        eta = self.values[:, used] @ slopes[used] if few else self.values @ slopes
-        return eta + (x[self.p :].sum() - self.centre @ slopes)
+        eta = values[:, used] @ slopes[used] if few else values @ slopes
+        return eta + (x[self.p :].sum() - centre @ slopes)
 
     def transpose_times(self, r: np.ndarray) -> np.ndarray:
         """Return the standardised columns' inner products with ``r``."""
-        out = np.full(self.size, r.sum())
-        out[: self.p] = (r @ self.values - self.centre * out[0]) / self.spread
+        (values, centre), out = self.stored, np.full(self.size, r.sum())
+        out[: self.p] = (r @ values - centre * out[0]) / self.spread
         return out
+
+    def combine_rows(self, operator: sparse.csr_array) -> np.ndarray:
+        """Return ``operator`` times the standardised columns, as a dense array."""
+        (values, centre), totals = self.stored, operator.sum(axis=1)
+        product = operator @ values
+        product = product.toarray() if sparse.issparse(product) else product
+        product = (product - np.outer(totals, centre)) / self.spread
+        return np.c_[product, totals] if self.intercept else product
 
     def _pick(self, which: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray]:
         """Return stored columns, their centres and their spreads; the intercept stores zeros."""
         real, index = which < self.p, np.minimum(which, self.p - 1)
-        if sparse.issparse(self.values):
-            block = self.values[:, index] @ sparse.diags_array(1.0 * real)
+        values, centre = self.stored
+        if sparse.issparse(values):
+            block = values[:, index] @ sparse.diags_array(1.0 * real)
         else:
-            by_row = self.values.flags.c_contiguous
-            block = self.values.take(index, 1) if by_row else self.values[:, index]
+            block = values.take(index, 1) if values.flags.c_contiguous else values[:, index]
             block[:, ~real] = 0.0
-        centre = np.where(real, self.centre[index], -1.0)
+        centre = np.where(real, centre[index], -1.0)
         return block, centre, np.where(real, self.spread[index], 1.0)
 
     def columns(self, which: np.ndarray | None = None) -> np.ndarray:
@@ -101,10 +138,11 @@ class Matrix:
 
     def rows(self) -> sparse.csr_array:
         """Return all standardised columns in sparse rows; they stay sparse unless centred."""
-        if not sparse.issparse(self.values) or self.centre.any():
+        values, centre = self.stored
+        if not sparse.issparse(values) or centre.any():
             return sparse.csr_array(self.columns())
         ones = np.ones((self.values.shape[0], int(self.intercept)))
-        return sparse.hstack([self.values / self.spread, sparse.csr_array(ones)], format="csr")
+        return sparse.hstack([values / self.spread, sparse.csr_array(ones)], format="csr")
 
     def gram(
         self, left: np.ndarray, right: np.ndarray, weights: np.ndarray | Callable
@@ -129,16 +167,17 @@ class Matrix:
     def by_column(self) -> tuple:
         """The columns as compressed sparse arrays, with their centres and spreads."""
         n, extra = self.values.shape[0], int(self.intercept)
-        if sparse.issparse(self.values):
-            indptr, indices, data = self.values.indptr, self.values.indices, self.values.data
+        values, centre = self.stored
+        if sparse.issparse(values):
+            indptr, indices, data = values.indptr, values.indices, values.data
         else:
-            indptr, data = n * np.arange(self.p + 1), self.values.ravel(order="F")
+            indptr, data = n * np.arange(self.p + 1), values.ravel(order="F")
             indices = np.tile(np.arange(n, dtype=np.int32), self.p)
         return (
             np.r_[indptr, [indptr[-1]] * extra].astype(np.int64),
             indices.astype(np.int32, copy=False),
             data,
-            np.r_[self.centre, [-1.0] * extra],
+            np.r_[centre, [-1.0] * extra],
             np.r_[self.spread, [1.0] * extra],
         )
 
