@@ -212,12 +212,14 @@ def pivot(
     scale: float,
     curvature: float,
     budget: float,
+    coarseness: float,
 ) -> bool:
     """Improve ``x``, ``state`` and ``duals`` in place; return whether they are optimal.
 
     Coordinates outside ``gram`` stay at zero. The line search stops at the corners of ``walls``,
     whose signs enter FATSO or a ball. The call returns after about ``budget`` operations, so
-    that Python can handle an interrupt.
+    that Python can handle an interrupt. Tolerances are relative to ``scale``, plus ``coarseness``
+    times the largest force.
     """
     q, k = len(x), len(gram)
     start, moved, floor = x.copy(), np.zeros(k), 1e-2 * curvature
@@ -239,7 +241,7 @@ def pivot(
                 ridge = l2[j] + net2 * fatso[j] ** 2
                 gradient[j] = loss_gradient[j] + moved[slot[j]] + ridge * x[j] + extra[j] * state[j]
         add_slopes(rows, state, gradient, duals)
-        size = scale + largest(gradient)
+        size = scale + coarseness * largest(gradient)
         downhill = restrict(face, gradient)
         residual = largest(downhill)
 

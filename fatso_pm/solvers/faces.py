@@ -14,6 +14,8 @@ from fatso_pm.geometry.dense import add_multiple
 
 # A row's state: on its corner and in the working set, on either side of it, or not in use.
 TIGHT, BELOW, ABOVE, ABSENT = 0, -1, 1, 2
+# A group of tied coordinates is rooted anew if a member moves this many times as far as its root.
+LOPSIDED = 4.0
 
 
 class Rows(NamedTuple):
@@ -104,6 +106,32 @@ def _root(leader: np.ndarray, j: int) -> int:
 
 
 @kernel()
+def _grow(rows: Rows, ties: tuple, tree: tuple, root: int, label: int, first: int) -> tuple:
+    """Gather what is tied to ``root`` into group ``label``, listed in ``order`` from ``first``.
+
+    Return where the list ends, and the member that moves most.
+    """
+    (head, following, edge), (group, direction, order, parent, link) = ties, tree
+    group[root], direction[root], order[first] = label, 1.0 * (label >= 0), root
+    done, end, widest = first, first + 1, root
+    while done < end:
+        j = order[done]
+        done += 1
+        at = head[j]
+        while at >= 0:
+            r, at = edge[at], following[at]
+            own = rows.indptr[r] + (rows.indices[rows.indptr[r]] != j)
+            other = 2 * rows.indptr[r] + 1 - own
+            child = rows.indices[other]
+            if group[child] == -2:
+                group[child], parent[child], link[child], order[end] = label, j, r, child
+                direction[child] = -rows.data[own] / rows.data[other] * direction[j]
+                widest = child if abs(direction[child]) > abs(direction[widest]) else widest
+                end += 1
+    return end, widest
+
+
+@kernel()
 def _forest(rows: Rows, state: np.ndarray, x: np.ndarray) -> tuple:
     """Anchor and tie coordinates, copy exact values into ``x``, and release dependent rows."""
     q, m = len(x), len(state)
@@ -139,33 +167,28 @@ def _forest(rows: Rows, state: np.ndarray, x: np.ndarray) -> tuple:
         count += 1
 
     order, direction = np.empty(q, np.int64), np.zeros(q)
-    groups = done = seen = 0
+    ties, tree = (head, following, edge), (group, direction, order, parent, link)
+    groups = seen = 0
     for start in range(q):
         if group[start] != -2 or (link[start] < 0 and anchored[_root(leader, start)]):
             continue
-        moves, first = link[start] < 0, seen
-        group[start], direction[start], order[seen] = groups if moves else -1, 1.0 * moves, start
-        groups += moves
-        seen += 1
-        top = 1.0
-        while done < seen:
-            j = order[done]
-            done += 1
-            at = head[j]
-            while at >= 0:
-                r, at = edge[at], following[at]
-                own = rows.indptr[r] + (rows.indices[rows.indptr[r]] != j)
-                other = 2 * rows.indptr[r] + 1 - own
-                child = rows.indices[other]
-                if group[child] == -2:
-                    slope = -rows.data[own] / rows.data[other]
-                    x[child] = rows.h[r] / rows.data[other] + slope * x[j] + 0.0
-                    group[child], direction[child] = group[j], slope * direction[j]
-                    parent[child], link[child], order[seen] = j, r, child
-                    top = max(top, abs(direction[child]))
-                    seen += 1
-        for i in range(first, seen):
-            direction[order[i]] /= top
+        label = groups if link[start] < 0 else -1
+        end, widest = _grow(rows, ties, tree, start, label, seen)
+        if abs(direction[widest]) > LOPSIDED:
+            # A root that barely moves would magnify rounding, in the values and the multipliers.
+            for j in order[seen:end]:
+                group[j], parent[j], link[j] = -2, -1, -1
+            end, widest = _grow(rows, ties, tree, widest, label, seen)
+        top = max(abs(direction[widest]), 1.0)
+        direction[order[seen]] /= top
+        for child in order[seen + 1 : end]:
+            r, j = link[child], parent[child]
+            own = rows.indptr[r] + (rows.indices[rows.indptr[r]] != j)
+            other = 2 * rows.indptr[r] + 1 - own
+            slope = -rows.data[own] / rows.data[other]
+            x[child] = rows.h[r] / rows.data[other] + slope * x[j] + 0.0
+            direction[child] /= top
+        groups, seen = groups + (label >= 0), end
     return group, direction, order, parent, link, general[:count], groups
 
 

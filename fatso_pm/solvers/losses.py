@@ -4,6 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
+from fatso_pm.errors import ConvergenceError
 from fatso_pm.families.glm import Gaussian
 from fatso_pm.families.quantiles import Quantile
 from fatso_pm.problem import Problem
@@ -11,6 +12,12 @@ from fatso_pm.solvers import newton
 from fatso_pm.solvers.core import Solver
 from fatso_pm.solvers.polyhedral import Hinges, Solution
 from fatso_pm.solvers.quadratic import DataQuadratic, Quadratic, ZeroQuadratic
+
+# A step keeps at least this share of its distance from a pole, and a start this distance.
+GAP_KEPT = 0.01
+LEAST_GAP = 1e-10
+# A point is remote if its loss exceeds the empty model's by this many times the curvature.
+REMOTE_LOSS = 100.0
 
 
 class Loss:
@@ -46,13 +53,45 @@ class Loss:
         base = slopes - (weights(linear) if callable(weights) else weights * linear)
         return DataQuadratic(problem.matrix, weights, base, *self.sizes)
 
+    def gaps(self, x: np.ndarray) -> np.ndarray:
+        """Return how far the rows with events lie below the ceiling, their loss's pole."""
+        problem = self.problem
+        if problem.family.ceiling is None:
+            return np.zeros(0)
+        return (problem.family.ceiling - problem.eta(x))[problem.response.y > 0]
+
+    def nears_pole(self, old: np.ndarray, new: np.ndarray) -> bool:
+        """Say whether a step closes nearly all of a gap.
+
+        The rules stop a step on the pole itself, where rounding can leave the loss finite, and
+        even lower than before, while its curvature is 1e30.
+        """
+        return bool((self.gaps(new) < GAP_KEPT * self.gaps(old)).any())
+
+    def _nearer(self, solver: Solver, k: float, start: np.ndarray) -> np.ndarray | Solution:
+        """Improve on a point that merely obeys the rules, whose curvature can overflow."""
+        origin = np.zeros(len(start))
+        usual = self.value(origin)
+        if not np.isfinite(usual) or (self.gaps(origin) < LEAST_GAP).any():
+            return start
+        best: np.ndarray | Solution = start
+        lowest = self.value(start)
+        # A strong penalty can itself prefer a remote point, so its strength is then left out.
+        for strength in dict.fromkeys([k, 0.0]):
+            try:
+                found = solver.solve(self.expansion(origin), strength, start)
+            except ConvergenceError:
+                continue
+            if (value := self.value(found.x)) < lowest and not self.nears_pole(start, found.x):
+                best, lowest = found, value
+            if lowest < usual + REMOTE_LOSS * self.sizes[1]:
+                break
+        return best
+
     def minimise(self, solver: Solver, k: float, start: np.ndarray | Solution) -> Solution:
         if isinstance(start, np.ndarray) and start.any() and not solver.curved:
-            # A point that merely obeys the rules can be so remote that its curvature overflows.
-            if np.isfinite(self.value(0 * start)):
-                nearer = solver.solve(self.expansion(0 * start), k, start)
-                start = nearer if self.value(nearer.x) < self.value(start) else start
-        return newton.minimise(solver, self.value, self.expansion, k, start)
+            start = self._nearer(solver, k, start)
+        return newton.minimise(solver, self.value, self.expansion, k, start, self.nears_pole)
 
 
 class SquaredLoss(Loss):

@@ -20,6 +20,11 @@ from fatso_pm.solvers.wide import box_residual, solve_wide
 TARGET = 1e-11
 ACCEPTED = 1e-8
 MAX_ROUNDS = 300
+# Forces that cancel leave rounding behind. With this share of the largest in the scale of the
+# residuals, `ACCEPTED` allows 1e-14 of that force, which is some 50 roundings.
+CANCELLATION = 1e-6
+# The share of the largest force in the pivoting's tolerances, on the first and later attempts.
+COARSENESS = (1.0, 3e-2, 1e-3)
 
 
 class Hinges(NamedTuple):
@@ -53,12 +58,12 @@ class Solution:
 
 @kernel()
 def _forces(rows: Rows, x: np.ndarray, duals: np.ndarray, reach: float) -> tuple:
-    """Return the rules' forces, the balls' L1 weights and the worst violation, from scratch.
+    """Return the rules' forces, the balls' L1 weights, the worst violation and the largest force.
 
     Each multiplier is first forced into the range that its row's position allows.
     """
     q = len(x)
-    force, l1, violation = np.zeros(q), np.zeros(q), 0.0
+    force, l1, violation, strongest = np.zeros(q), np.zeros(q), 0.0, 0.0
     for r in range(q, len(duals)):
         value, size = -rows.h[r], abs(rows.h[r]) + 1e-2 * reach
         for e in range(rows.indptr[r], rows.indptr[r + 1]):
@@ -70,10 +75,11 @@ def _forces(rows: Rows, x: np.ndarray, duals: np.ndarray, reach: float) -> tuple
             dual = rows.high[r] if value > 0 else rows.low[r]
             if abs(dual) == np.inf:
                 dual, violation = 0.0, max(violation, abs(value) / size)
+        strongest = max(strongest, abs(dual))
         target = l1 if rows.ball[r] else force
         for e in range(rows.indptr[r], rows.indptr[r + 1]):
             target[rows.indices[e]] += dual * rows.data[e]
-    return force, l1, violation
+    return force, l1, violation, strongest
 
 
 class Program:
@@ -146,6 +152,7 @@ class _Run:
         self.penalty, self.rows = program.penalty.times(k), program.at_strength(k)
         self.x = np.array(start.x if isinstance(start, Solution) else start, dtype=float)
         q, m = len(self.x), len(self.rows.h)
+        self.first_size = np.abs(self.x).max()
         self.kinked = self.penalty.kinked | program.in_ball
         self.duals = np.zeros(m)
         absent = np.diff(self.rows.indptr) == 0
@@ -173,13 +180,17 @@ class _Run:
         self.threshold, l2 = self.penalty.net(self.x)
         if self.program.separable:
             (lower, upper), violation, self.pull = self.program.rules.box, 0.0, self.gradient
+            strongest = 0.0
         else:
-            force, l1, violation = _forces(self.rows, self.x, self.duals, self.reach)
+            force, l1, violation, strongest = _forces(self.rows, self.x, self.duals, self.reach)
             self.pull, self.threshold = self.gradient + force, self.threshold + l1
             lower, upper = np.array(-np.inf), np.array(np.inf)
         residuals = box_residual(self.pull + l2 * self.x, self.x, self.threshold, lower, upper)
-        held = self.threshold[self.x != 0].max(initial=0)
-        return residuals / (self.scale + held), violation
+        # A point that has run off along a flat direction must not excuse its own rounding.
+        trusted = np.minimum(np.abs(self.x), self.first_size)
+        strongest = max(strongest, self.quadratic.largest_term(trusted))
+        held = self.threshold * (self.x != 0) + l2 * np.abs(self.x)
+        return residuals / (self.scale + held + CANCELLATION * strongest), violation
 
     def wanted(self, residuals: np.ndarray) -> np.ndarray:
         """Choose the coordinates for the Gram matrix: those in use and the worst of the rest."""
@@ -211,7 +222,7 @@ class _Run:
         descend_gram(quadratic.gram, gradient, x, terms, ratio, sums, tolerance, rounds)
         self.x[cached], self.gradient[cached] = x, gradient
 
-    def pivot(self) -> None:
+    def pivot(self, coarseness: float) -> None:
         """Finish on the working set by the active-set method."""
         quadratic, penalty, rows, x = self.quadratic, self.penalty, self.rows, self.x
         locate(rows, self.state, x, self.program.separable, self.reach)
@@ -224,6 +235,7 @@ class _Run:
                 *(quadratic.gram, quadratic.slot, self.gradient, rows),
                 *(penalty.l2, penalty.fatso, penalty.ratio, walls),
                 *(x, self.state, slacks, self.duals, self.scale, quadratic.curvature, budget),
+                coarseness,
             )
             if done:
                 return
@@ -246,7 +258,7 @@ class _Run:
     def solve(self) -> Solution:
         quadratic, separable = self.quadratic, self.program.separable
         residuals, violation = self.residuals()
-        idle = 0
+        idle = misses = 0
         for done in range(MAX_ROUNDS):
             wanted = self.wanted(residuals)
             new = int((quadratic.slot[wanted] < 0).sum())
@@ -270,7 +282,8 @@ class _Run:
                     residuals, violation = self.residuals()
                     if (residuals[quadratic.slot < 0] > TARGET).any():
                         continue
-                self.pivot()
+                # Where a penalty's forces dwarf the loss's, a coarse pass can miss the latter.
+                self.pivot(COARSENESS[min(misses, len(COARSENESS) - 1)])
             tight = self.settle()
             self.gradient = quadratic.gradient(self.x)
             residuals, violation = self.residuals()
@@ -278,6 +291,8 @@ class _Run:
             waiting = (residuals[quadratic.slot < 0] > TARGET).any()
             if optimality <= TARGET or idle > (MAX_ROUNDS - 1 if waiting else 3):
                 break
+            if not waiting:
+                misses += 1
         if not optimality <= ACCEPTED:
             raise ConvergenceError(
                 f"The solver stopped with an optimality residual of {optimality:.1e}. Columns "

@@ -31,6 +31,10 @@ class Quadratic:
         """The number of coordinates beyond which products with the data beat a Gram matrix."""
         return MAX_GRAM
 
+    def largest_term(self, x: np.ndarray) -> float:
+        """Return the largest term of ``gram @ x``, whose rounding no point can escape."""
+        return float((self.gram.diagonal() * np.abs(x[self.cached])).max(initial=0.0))
+
     def forget(self) -> None:
         """Empty the Gram matrix."""
         self.cached, self.gram = np.zeros(0, np.int64), np.zeros((0, 0))
@@ -109,10 +113,11 @@ class DataQuadratic(Quadratic):
 
     def gradient(self, x: np.ndarray) -> np.ndarray:
         # Along a path, each solve starts where the last was verified.
-        if not np.array_equal(x, self._last[0]):
-            slopes = self.base + self.weigh(self.matrix.times(x))
-            self._last = x.copy(), self.matrix.transpose_times(slopes)
-        return self._last[1].copy()
+        point, gradient = self._last  # read once, since another thread may replace the pair
+        if not np.array_equal(x, point):
+            gradient = self.matrix.transpose_times(self.base + self.weigh(self.matrix.times(x)))
+            self._last = x.copy(), gradient
+        return gradient.copy()
 
     def block(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         return self.matrix.gram(rows, columns, self.weights)
