@@ -12,7 +12,7 @@ from fatso_pm.families.glm import Gaussian
 from fatso_pm.selection.strength import reference_strength
 from fatso_pm.selection.tuning import grid, simplest_first, trace
 from fatso_pm.solvers.homotopy import exact_path
-from fatso_pm.solvers.modes import Mode, ModeFinder
+from fatso_pm.solvers.modes import Mode, ModeFinder, check_modes
 
 EXACT_BY_DEFAULT = 500
 
@@ -100,9 +100,11 @@ def find_path(finder: ModeFinder, over: str, values: Any, exact: bool | None) ->
         )
     if exact or (exact is None and possible and problem.p <= EXACT_BY_DEFAULT):
         modes = exact_path(finder, reference_strength(finder))
+        # The end at k = 0 is the limit of the modes before it, and is unique if they are.
+        check_modes(modes[:-1] or [finder.solve(reference_strength(finder))])
         return Path(modes, pd.Index([mode.k for mode in modes], name="k"), True)
     values = grid(finder, over, values)
     order = simplest_first(over, values)
     modes = trace(finder, [problem.prior.at(over, value) for value in values[order]])
-    modes[-1].checked()
+    check_modes(modes)
     return Path([modes[i] for i in np.argsort(order)], pd.Index(values, name=over), False)

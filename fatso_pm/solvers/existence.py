@@ -1,60 +1,230 @@
-"""Check that what the prior leaves unpenalised has one finite estimate."""
+"""Check that what the prior leaves unpenalised has one finite estimate, or a proper posterior."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import numpy as np
+from scipy import sparse
 
+from fatso_pm.constraints.curved import Ball
+from fatso_pm.constraints.feasibility import linear_program, unit_rows
 from fatso_pm.errors import NoModeError, listing
-from fatso_pm.solvers.freedom import face_basis
+from fatso_pm.penalty import Penalty
+from fatso_pm.problem import Problem
+from fatso_pm.solvers.core import Solver
+from fatso_pm.solvers.directions import (
+    Rays,
+    breaks_rows,
+    free_basis,
+    open_direction,
+    split_null,
+    unseen_space,
+)
+from fatso_pm.solvers.faces import TIGHT
 from fatso_pm.solvers.losses import Loss, SquaredLoss
-from fatso_pm.solvers.polyhedral import Solution
+from fatso_pm.solvers.margins import Margins
+from fatso_pm.solvers.polyhedral import ACCEPTED, Solution
 from fatso_pm.solvers.quadratic import MAX_GRAM
 
+if TYPE_CHECKING:
+    from fatso_pm.solvers.modes import ModeFinder
+
+# Separation leaves about 1e-13 of the usual curvature. With more than this, no search is needed.
+HEALTHY_CURVATURE = 1e-5
+# A ball has room to spare if the same fit can be had for this much less than its radius.
+SPARE_SHARE = 1e-6
+# A message names the coefficients that take at least this share of a direction's largest step.
+NAMED_SHARE = 0.02
 _WAY_OUT = "Give them a prior, bound them with rules, or leave some out."
 
 
-def require_single_mode(loss: Loss, solution: Solution, k: float) -> None:
-    """Raise `NoModeError` if the loss is flat along a direction that nothing else holds."""
-    problem, program, penalty = loss.problem, solution.program, solution.program.penalty
-    held = program.in_ball | (k > 0) & (penalty.kinked | (penalty.l2 > 0))
-    if k > 0 and penalty.differences is not None:
-        held[penalty.differences.indices] = True
-    if held[: problem.p].all() and isinstance(loss, SquaredLoss):
-        return
-    tight = solution.tight.copy()
-    tight[: problem.size], tight[program.fused.start :] = held, False
-    basis = face_basis(solution, tight)
-    used = np.flatnonzero(np.diff(basis.indptr))
-    rows, free = len(problem.response.y), basis.shape[1]
+def unpenalised(penalty: Penalty, k: float) -> tuple[np.ndarray, list[sparse.csr_array]]:
+    """Return the coordinates that move at no cost, and the differences that must then stay."""
+    if k == 0:
+        return np.ones(len(penalty.l1), bool), []
+    moving = ~penalty.kinked & (penalty.l2 == 0)
+    return moving, [] if penalty.differences is None else [penalty.differences]
+
+
+def _culprits(problem: Problem, direction: np.ndarray) -> str:
+    share = np.abs(direction) / np.abs(direction).max()
+    order = np.argsort(-share.round(6), kind="stable")
+    return listing(problem.labels[j] for j in order if share[j] > NAMED_SHARE)
+
+
+def _collinear(problem: Problem, direction: np.ndarray, free: int) -> NoModeError:
+    rows, names = len(problem.response.y), _culprits(problem, direction)
     if free > rows:
-        raise NoModeError(
-            f"{free} unpenalised coefficients cannot be estimated from {rows} rows. {_WAY_OUT}"
+        return NoModeError(
+            f"{free} unpenalised coefficients cannot be estimated from {rows} rows; they include "
+            f"{names}. {_WAY_OUT}"
         )
-    if not 0 < len(used) <= MAX_GRAM:
-        return
-    basis = basis[used]
+    return NoModeError(
+        f"The unpenalised columns {names} are collinear, so their estimate is not unique. "
+        f"{_WAY_OUT}"
+    )
 
-    def culprits(direction: np.ndarray) -> str:
-        share = np.abs(basis @ direction)
-        order = np.argsort(-share, kind="stable")
-        return listing(problem.labels[used[i]] for i in order if share[i] > 0.02 * share.max())
 
-    gram = basis.T @ problem.matrix.gram(used, used, problem.response.mass / problem.n) @ basis
-    bend = 0.0
-    if solution.bend is not None:
-        bend = basis.T @ solution.bend[np.ix_(used, used)] @ basis / loss.sizes[1]
-    values, axes = np.linalg.eigh(gram + bend)
-    if values[0] < 1e-14 * max(10, values[-1]):
-        raise NoModeError(
-            f"The unpenalised columns {culprits(axes[:, 0])} are collinear, so their estimate is "
-            f"not unique. {_WAY_OUT}"
-        )
-    if isinstance(loss, SquaredLoss):
+def _too_large(problem: Problem, basis: sparse.csr_array, ruled: np.ndarray) -> bool:
+    """Say whether a space is too large to search; counting may still show that it is flat."""
+    unruled = (ruled @ abs(basis)) == 0
+    if unruled.sum() > len(problem.response.y):
+        raise _collinear(problem, abs(basis) @ (1.0 * unruled), basis.shape[1])
+    return basis.shape[1] > MAX_GRAM
+
+
+def _require_no_ray(margins: Margins, rays: Rays) -> None:
+    """Raise `NoModeError` if the likelihood does not fall along one of the rays."""
+    problem = margins.problem
+    if _too_large(problem, rays.basis, rays.rules.involved):
         return
-    whitener = axes / np.sqrt(values)
-    hessian = basis.T @ loss.expansion(solution.x).block(used, used) @ basis / loss.sizes[1] + bend
-    values, axes = np.linalg.eigh(whitener.T @ hessian @ whitener)
-    if values[0] < 1e-9 and problem.family.ceiling is None:
+    if (direction := rays.unseen(margins)) is not None:
+        raise _collinear(problem, direction, rays.basis.shape[1])
+    if not margins.pinned.all() and (direction := rays.separating(margins)) is not None:
         raise NoModeError(
             f"The estimate does not exist: the data are separated along "
-            f"{culprits(whitener @ axes[:, 0])}, so the likelihood keeps rising as these "
+            f"{_culprits(problem, direction)}, so the likelihood keeps rising as these "
             f"unpenalised coefficients grow. {_WAY_OUT}"
         )
+
+
+def require_proper(finder: "ModeFinder", raw_intercept: bool = False) -> None:
+    """Raise `NoModeError` if the posterior is improper under a prior that is flat somewhere.
+
+    The penalised coefficients have the problem's prior, and the others proper ones. The
+    intercept's prior is on its value at the columns' means or, with ``raw_intercept``, at zero.
+    """
+    problem = finder.problem
+    no_penalty = 0 in (problem.prior.k, problem.prior.lam)
+    moving, fixed = unpenalised(problem.penalty, 0.0 if no_penalty else 1.0)
+    moving &= problem.penalised
+    if raw_intercept and problem.matrix.intercept:
+        moving[-1] = True
+        fixed.append(problem.matrix.user_map[[problem.p]])
+    rules = problem.standardised(problem.all_rules)
+    _require_no_ray(Margins(problem), Rays(rules, problem.from_user(problem.point), moving, fixed))
+
+
+def require_no_escape(problem: Problem, solver: Solver, k: float, inside: np.ndarray) -> None:
+    """Raise `NoModeError` if the objective does not rise along some ray of the solver's set."""
+    _require_no_ray(Margins(problem), Rays(solver.rules, inside, *unpenalised(solver.penalty, k)))
+
+
+def _pressed(solution: Solution, scale: float) -> np.ndarray:
+    """Mark the program's rows that hold the solution with a force."""
+    program = solution.program
+    if program.separable:
+        forces = -(program.matrix(solution.x) @ solution.pull) * solution.tight
+    else:
+        forces = solution.duals * program.lengths * (solution.state == TIGHT)
+    return forces > ACCEPTED * scale
+
+
+def _has_room(ball: Ball, solution: Solution, space: np.ndarray) -> bool:
+    """Say whether a move within ``space`` that obeys the linear rules gets inside a ball."""
+    rules, x, columns = solution.program.rules, solution.x, ball.columns
+    A, b = unit_rows(rules.A, rules.b)
+    A, b = A[~rules.equal], b[~rules.equal]
+    eye = sparse.eye_array(len(columns))
+    rows = sparse.block_array(
+        [[A @ space, None], [space[columns], -eye], [-space[columns], -eye]], format="csr"
+    )
+    limits = np.r_[np.maximum(b - A @ x, 0), -x[columns], x[columns]] / np.abs(x[columns]).max()
+    weights = ball.weights[columns] * np.abs(x[columns]).max() / ball.radius
+    cost = np.r_[np.zeros(space.shape[1]), weights]
+    least = linear_program(cost, rows, limits, np.zeros(len(limits), bool)).fun
+    return least is not None and least < 1 - SPARE_SHARE
+
+
+def _flat_space(margins: Margins, basis: sparse.csr_array) -> np.ndarray:
+    """Span the part of a basis's space along which the loss is constant."""
+    problem = margins.problem
+    if problem.family.ceiling is None or not basis.shape[1]:
+        return unseen_space(margins, basis)
+    # Under this link a row without events adds a linear term, so only their sum counts.
+    linear = problem.response.y == 0
+    slope = problem.matrix.transpose_times(linear * margins.mass / problem.n) @ basis
+    return basis @ split_null(margins.gram(basis, ~linear) + np.outer(slope, slope))[0]
+
+
+def _require_unique(loss: Loss, margins: Margins, solution: Solution, k: float) -> None:
+    """Raise `NoModeError` if the solution can move at no cost without changing the loss."""
+    problem, program = loss.problem, solution.program
+    rules, q = program.rules, problem.size
+    moving, fixed = unpenalised(program.penalty, k)
+    pressed, linear = _pressed(solution, loss.sizes[0]), slice(q, q + len(rules.b))
+    # Leaving a rule that presses would raise the objective. Other tight rules can be left.
+    held = rules.equal | pressed[linear]
+    walls = rules.A[solution.tight[linear] & ~held]
+    fixed.append(rules.A[held])
+    if solution.bend is not None:
+        values, axes = np.linalg.eigh(solution.bend)
+        fixed.append(sparse.csr_array(axes[:, np.abs(values) > ACCEPTED * loss.sizes[1]].T))
+
+    # Ties within a ball that binds are those of a penalised lasso, which are let pass.
+    touching = []
+    for row, ball in enumerate(rules.curved, linear.stop):
+        assert isinstance(ball, Ball)
+        if pressed[row]:
+            moving[ball.columns] = False
+        elif ball.margin(solution.x) < SPARE_SHARE * ball.radius:
+            touching.append(ball)
+    ruled = np.isin(np.arange(q), walls.indices) | (program.in_ball & bool(touching))
+    basis = free_basis(moving, fixed)
+    if _too_large(problem, basis, ruled):
+        return
+    space = _flat_space(margins, basis)
+    if space.size and (full := [b for b in touching if not _has_room(b, solution, space)]):
+        moving[np.concatenate([ball.columns for ball in full])] = False
+        basis = free_basis(moving, fixed)
+        space = _flat_space(margins, basis)
+    if (direction := open_direction(space, [breaks_rows(walls)])) is not None:
+        raise _collinear(problem, direction, basis.shape[1])
+
+
+class _Unpenalised:
+    """The directions that a penalty leaves free, whatever the rules and the solution."""
+
+    def __init__(self, loss: Loss, penalty: Penalty, k: float) -> None:
+        self.loss, self.margins = loss, Margins(loss.problem)
+        self.basis = free_basis(*unpenalised(penalty, k))
+        self.determined, self.whitener = not self.basis.shape[1], None
+        if 0 < self.basis.shape[1] <= min(MAX_GRAM, len(self.margins)):
+            null, self.whitener = split_null(self.margins.gram(self.basis))
+            if loss.problem.family.ceiling is not None:
+                null = _flat_space(self.margins, self.basis)
+            self.determined = not null.size
+
+    def may_be_separated(self, x: np.ndarray) -> bool:
+        """Say whether the loss has lost its curvature along some direction, at a minimum ``x``."""
+        if isinstance(self.loss, SquaredLoss) or not self.basis.shape[1]:
+            return False
+        used = np.flatnonzero(np.diff(self.basis.indptr))
+        if self.whitener is None or len(used) > MAX_GRAM:
+            return True
+        axes = self.basis[used] @ self.whitener
+        values = np.linalg.eigvalsh(axes.T @ self.loss.expansion(x).block(used, used) @ axes)
+        return values.min(initial=np.inf) < HEALTHY_CURVATURE * self.loss.sizes[1]
+
+
+def require_single_modes(loss: Loss, modes: Iterable[tuple[Solver, Solution, float]]) -> None:
+    """Raise `NoModeError` unless each solution, with its solver and ``k``, is the only mode.
+
+    Ties that come from the corners of a penalty or of the check loss are not looked for.
+    """
+    problem = loss.problem
+    known: dict[tuple[bytes, int], _Unpenalised] = {}
+    for solver, solution, k in modes:
+        penalty = solution.program.penalty
+        moving, fixed = unpenalised(penalty, k)
+        if not moving[: problem.p].any() and isinstance(loss, SquaredLoss):
+            continue
+        # Which rays are open depends neither on the strength nor on the size of a bound.
+        key = moving.tobytes(), len(fixed)
+        if first := key not in known:
+            known[key] = _Unpenalised(loss, penalty, k)
+        free = known[key]
+        if first and free.may_be_separated(solution.x):
+            _require_no_ray(free.margins, Rays(solver.rules, solution.x, moving, fixed))
+        if not free.determined:
+            _require_unique(loss, free.margins, solution, k)

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import linalg, sparse
 
 from fatso_pm.penalty import Penalty
-from fatso_pm.solvers.faces import ABOVE, TIGHT, build_face
+from fatso_pm.solvers.faces import ABOVE, TIGHT, Rows, build_face
 from fatso_pm.solvers.polyhedral import Solution
 
 
@@ -15,7 +15,12 @@ def face_basis(solution: Solution, tight: np.ndarray) -> sparse.csr_array:
     x = solution.x.copy()
     state = np.where(tight, TIGHT, ABOVE)
     state[: len(x)][~tight[: len(x)] & (x < 0)] = -ABOVE
-    face = build_face(solution.program.rows, state, x)
+    return state_basis(solution.program.rows, state, x)
+
+
+def state_basis(rows: Rows, state: np.ndarray, x: np.ndarray) -> sparse.csr_array:
+    """Return columns that span the face of ``state``; this overwrites ``state`` and ``x``."""
+    face = build_face(rows, state, x)
     moving, n = np.flatnonzero(face.group >= 0), len(face.free)
     groups = sparse.csc_array(
         (face.direction[moving], (moving, face.group[moving])), (len(x), n + len(face.basic))

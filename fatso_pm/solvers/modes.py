@@ -1,5 +1,6 @@
 """The mode of a regression problem at a given strength, in the user's units."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -14,11 +15,12 @@ from fatso_pm.penalty import Penalty
 from fatso_pm.priors import Prior, flat, ridge
 from fatso_pm.problem import Problem
 from fatso_pm.solvers.core import MAX_CURVED, Solver
-from fatso_pm.solvers.existence import require_single_mode
+from fatso_pm.solvers.existence import require_no_escape, require_single_modes
 from fatso_pm.solvers.faces import BELOW, TIGHT, build_face
 from fatso_pm.solvers.freedom import degrees_of_freedom
-from fatso_pm.solvers.losses import Loss, loss_of
+from fatso_pm.solvers.losses import LEAST_GAP, Loss, SquaredLoss, loss_of
 from fatso_pm.solvers.polyhedral import Program, Solution
+from fatso_pm.solvers.saturation import finish
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,8 +77,14 @@ class Mode:
 
     def checked(self) -> "Mode":
         """Return the mode if it is the only one."""
-        require_single_mode(self.finder.loss, self.solution, self.k)
+        check_modes([self])
         return self
+
+
+def check_modes(modes: Sequence[Mode]) -> None:
+    """Raise `NoModeError` unless each of these modes of the same data is the only one."""
+    triples = [(mode.finder.solver, mode.solution, mode.k) for mode in modes]
+    require_single_modes(modes[0].finder.loss, triples)
 
 
 class ModeFinder:
@@ -124,9 +132,9 @@ class ModeFinder:
                 x = problem.from_user(problem.point) * rules.involved
             else:
                 x = require_point(rules)
-        if problem.family.ceiling is not None and not np.isfinite(self.loss.value(x)):
+        if (self.loss.gaps(x) < LEAST_GAP).any():
             x = deepest_point(rules)[0]
-            if not np.isfinite(self.loss.value(x)):
+            if (self.loss.gaps(x) < LEAST_GAP).any():
                 raise NoModeError("The rules give probability 0 to events that were observed.")
         return x
 
@@ -144,6 +152,18 @@ class ModeFinder:
         """Whether the rules allow every penalised coefficient to be zero."""
         return not len(self.problem.rules) or find_point(self._empty_rules) is not None
 
+    def _minimise(self, solver: Solver, k: float, start: np.ndarray | Solution) -> Solution:
+        try:
+            solution = self.loss.minimise(solver, k, start)
+        except ConvergenceError:
+            if isinstance(start, np.ndarray):
+                # The likeliest reason for finding no minimum is that there is none.
+                require_no_escape(self.problem, solver, k, start)
+            raise
+        if isinstance(self.loss, SquaredLoss) or not len(solver.rules):
+            return solution
+        return finish(self.loss, solver, k, solution)
+
     def solve(self, k: float, previous: Mode | None = None) -> Mode:
         """Return the mode at ``k``, starting from ``previous`` if that is feasible here."""
         if k == np.inf:
@@ -152,13 +172,13 @@ class ModeFinder:
             corners = self.problem.penalised * self.loss.sizes[0]
             penalty = replace(self.problem.penalty, l1=corners, l2=np.zeros(q), fatso=np.zeros(q))
             solver = Solver(rules, penalty, self.loss.hinges)
-            return Mode(self, k, self.loss.minimise(solver, 1.0, self._start(rules, False)))
+            return Mode(self, k, self._minimise(solver, 1.0, self._start(rules, False)))
         start: np.ndarray | Solution = self.start
         if previous is not None:
             if previous.finder is self or self.solver.rules.contains(previous.solution.x):
                 start = previous.solution
         try:
-            return Mode(self, k, self.loss.minimise(self.solver, k, start))
+            return Mode(self, k, self._minimise(self.solver, k, start))
         except ConvergenceError:
             if start is self.start:
                 raise
