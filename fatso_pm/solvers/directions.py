@@ -114,7 +114,8 @@ def open_direction(space: np.ndarray, objections: list[Objection]) -> np.ndarray
     dimension = space.shape[1]
     if not dimension:
         return None
-    generic, rows = np.random.default_rng(0).normal(size=dimension), np.zeros((0, dimension))
+    generic: np.ndarray = np.random.default_rng(0).standard_normal((dimension,))
+    rows = np.zeros((0, dimension))
     for cost in (generic, -generic):
         for _ in range(MAX_ROUNDS + dimension):
             m = len(rows)

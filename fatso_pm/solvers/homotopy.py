@@ -18,6 +18,7 @@ from fatso_pm.solvers.modes import Mode, ModeFinder
 from fatso_pm.solvers.quadratic import Quadratic
 
 MAX_STEPS = 50_000
+NEGLIGIBLE_FORCE = 1e-9
 
 
 class _Segment(NamedTuple):
@@ -39,7 +40,9 @@ def _segment(mode: Mode, quadratic: Quadratic, matrix: np.ndarray) -> _Segment:
     factor = faces.restrict_hessian(face, quadratic.gram, quadratic.slot, np.zeros(q))
     cholesky(factor, quadratic.curvature)
     slope = -faces.expand(face, cholesky_solve(factor, faces.restrict(face, push)))
-    slope *= np.abs(slope) > 1e-12 * np.abs(push).max() / quadratic.curvature
+    # Entries are not rounded away one by one, which would break the ties among them.
+    least = 1e-12 * np.abs(push).max() / quadratic.curvature
+    slope *= np.abs(slope).max() > least
     turn = (quadratic.gram @ slope[quadratic.cached])[quadratic.slot] + push
     faces.multipliers(face, rows, state, gradient, duals)
     faces.multipliers(face, rows, state, turn, dual_slope)
@@ -50,9 +53,8 @@ def _segment(mode: Mode, quadratic: Quadratic, matrix: np.ndarray) -> _Segment:
     noise = 1e-10 * np.abs(unit.high[np.isfinite(unit.high)]).max()
     primal = (state * (matrix @ slope))[loose]
     dual = np.r_[(unit.high - dual_slope)[above], (dual_slope - unit.low)[below]]
-    rate = np.r_[
-        primal * (np.abs(primal) > 1e-10 * np.abs(slope).max()), dual * (abs(dual) > noise)
-    ]
+    least = max(least, 1e-10 * np.abs(slope).max())
+    rate = np.r_[primal * (np.abs(primal) > least), dual * (abs(dual) > noise)]
     gap = np.r_[
         (state * (matrix @ x - rows.h))[loose],
         (rows.high - duals)[above],
@@ -73,13 +75,16 @@ def exact_path(finder: ModeFinder, guess: float) -> list[Mode]:
     def probe(k: float, previous: Mode | None) -> _Segment:
         return _segment(finder.solve(k, previous), quadratic, matrix)
 
+    # Below this strength, even the steepest corner exerts no force that the solver can resolve.
+    slopes = finder.solver.program.at_strength(1.0).high
+    negligible = NEGLIGIBLE_FORCE * quadratic.scale / slopes[np.isfinite(slopes)].max()
     segment = probe(guess, None)
     knots: list[Mode] = []
     while segment.high < 1e12 * guess:
         segment = probe(2 * segment.high, segment.mode)
     for _ in range(MAX_STEPS):
         edge = segment.low
-        if edge <= 1e-9 * guess:
+        if edge <= max(negligible, 1e-12 * segment.mode.k):
             last = segment.mode.solution
             limit = replace(last, x=last.x - segment.mode.k * segment.slope)
             return [*knots, Mode(finder, 0.0, limit)]
