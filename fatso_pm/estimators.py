@@ -36,7 +36,7 @@ class FATSORegressor(RegressorMixin, BaseEstimator):
     family, standardize, unpenalized
         As in `Regression`.
     cv
-        A number of folds, a splitter, or pairs of row numbers.
+        A number of folds, a splitter, a fold label for each row, or pairs of row numbers.
 
     Attributes
     ----------
@@ -120,7 +120,8 @@ class FATSORegressor(RegressorMixin, BaseEstimator):
             weights=weights,
         )
         if regression.prior.learned:
-            folds = min(self.cv, np.count_nonzero(weights)) if isinstance(self.cv, int) else self.cv
+            observations = regression._problem.response.count
+            folds = min(self.cv, observations) if isinstance(self.cv, int) else self.cv
             self.fit_ = regression.tune(folds=folds, progressbar=False)
         else:
             self.fit_ = regression.find_map()

@@ -78,6 +78,7 @@ class Problem:
     response_name: str
     rows: np.ndarray | None  # positions in the user's data; None for an estimate
     given_rows: int
+    index: pd.Index | None = None  # of the user's frame, if there was one
 
     @property
     def p(self) -> int:
@@ -175,22 +176,21 @@ class Problem:
             raise ValueError("Pass the data to predict at.")
         return self.matrix.raw(), self.response.offset
 
-    def take(self, rows: np.ndarray, weights: np.ndarray | None = None) -> "Problem":
-        """Return the problem on some of the rows, standardised afresh."""
-        response, old = self.response.take(rows, weights), self.matrix
+    def with_response(self, response: Response) -> "Problem":
+        """Return the problem with another response, whose adaptive weights are yet to be found."""
+        adaptive = isinstance(getattr(self.prior, "weights", None), str)
+        return replace(self, response=response, weights=None if adaptive else self.weights)
+
+    def take(self, rows: np.ndarray, response: Response) -> "Problem":
+        """Return the problem on the predictors of some rows, standardised afresh."""
+        old = self.matrix
         X = old.raw(rows)
         varies = old.intercept or not self.family.has_intercept
         matrix = Matrix.standardise(
             X, response.mass, intercept=old.intercept, varies=varies, centred=self.centred
         )
-        adaptive = isinstance(getattr(self.prior, "weights", None), str)
-        return replace(
-            self,
-            matrix=matrix,
-            response=response,
-            weights=None if adaptive else self.weights,
-            rows=None if self.rows is None else self.rows[rows],
-        )
+        taken = None if self.rows is None else self.rows[rows]
+        return replace(self.with_response(response), matrix=matrix, rows=taken)
 
 
 def _with_ones(X: Any, intercept: bool) -> sparse.csr_array:
@@ -324,6 +324,7 @@ def build_problem(
         response_name=str(data.y.name),
         rows=rows,
         given_rows=len(data.kept),
+        index=data.index,
     )
     if weights is not None and problem.all_rules is not rules:
         require_point(problem.all_rules)

@@ -147,10 +147,8 @@ def test_one_standard_error_rule():
     reg = fp.Regression("lpsa ~ .", load("prostate_1996"))
     best, sparse = reg.tune(), reg.tune(rule="1se")
     table = best.tuning
-    assert (
-        sparse.prior.k
-        == table.index[table["score"] <= table.loc[best.prior.k, ["score", "se"]].sum()].max()
-    )
+    within = table.index[table["score"] <= table.loc[best.prior.k, ["score", "se"]].sum()]
+    assert sparse.prior.k == reg.path(values=within).table["selected"].idxmin()
     assert len(sparse.selected) < len(best.selected)
 
 

@@ -44,6 +44,7 @@ class Dataset:
     intercept: bool
     kept: np.ndarray
     terms: dict[str, Selection] = field(default_factory=dict)
+    index: pd.Index | None = None
 
 
 def _is_frame(data: Any) -> bool:
@@ -101,7 +102,7 @@ def from_formula(formula: str, data: Any, extras: dict[str, Any], missing: str) 
     keep = complete_rows(absent, frame.index, one_of("missing", missing, ["raise", "drop"]))
     y, X, encoder, intercept, terms = reader.read(keep)
     require_unique("the model's columns", encoder.names)
-    return Dataset(X, y, _select(columns, keep), encoder, intercept, keep, terms)
+    return Dataset(X, y, _select(columns, keep), encoder, intercept, keep, terms, frame.index)
 
 
 def _names(names: Any, own: Any, p: int) -> list[str]:
@@ -134,7 +135,8 @@ def from_arrays(
     keep = complete_rows(absent, index, one_of("missing", missing, ["raise", "drop"]))
     columns = _select(columns, keep)
     y = columns.pop("y").rename("y")
-    return Dataset(X if keep.all() else X[keep], y, columns, ArrayEncoder(names), intercept, keep)
+    X, own_index = X if keep.all() else X[keep], None if frame is None else index
+    return Dataset(X, y, columns, ArrayEncoder(names), intercept, keep, index=own_index)
 
 
 def from_estimate(coef: Any, cov: Any, names: Any) -> Dataset:

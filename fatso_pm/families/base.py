@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,21 @@ import pandas as pd
 from fatso_pm.design.frames import numeric
 from fatso_pm.errors import listing
 
+MAX_COUNT = 2**53  # beyond it, floating point cannot count by ones
+WHOLE = 1e-9  # the relative rounding that a whole number may carry from arithmetic
+
+
+def is_whole(values: np.ndarray) -> np.ndarray:
+    """Mark the values that are whole numbers, up to rounding."""
+    return np.abs(values - np.round(values)) <= WHOLE * np.abs(values)
+
 
 @dataclass(frozen=True, eq=False)
 class Response:
-    """The outcome of each row. ``event`` is the label that counts as an event, if any does."""
+    """The outcome of each row. ``event`` is the label that counts as an event, if any does.
+
+    With ``rates``, ``y`` is a count divided by its weight, which is then an exposure.
+    """
 
     y: np.ndarray
     weights: np.ndarray
@@ -21,11 +33,27 @@ class Response:
     trials: np.ndarray
     status: np.ndarray
     event: Any = None
+    rates: bool = False
 
     @property
     def mass(self) -> np.ndarray:
         """The number of observations that each row stands for."""
         return self.weights * self.trials
+
+    @property
+    def weights_are_counts(self) -> bool:
+        """Whether a row is as many observations as its weight says, or else one of that weight."""
+        return bool(not self.rates and is_whole(self.weights).all() and self.mass.sum() < MAX_COUNT)
+
+    @property
+    def count(self) -> int:
+        """The number of observations."""
+        return round((self.mass if self.weights_are_counts else self.trials).sum())
+
+    def join(self, other: "Response") -> "Response":
+        """Append the rows of another."""
+        names = ("y", "weights", "offset", "trials", "status")
+        return replace(self, **{n: np.r_[getattr(self, n), getattr(other, n)] for n in names})
 
     def take(self, rows: np.ndarray, weights: np.ndarray | None = None) -> "Response":
         """Keep some rows, perhaps with new weights."""
@@ -44,12 +72,13 @@ def finite(name: str, column: pd.Series) -> np.ndarray:
     return values
 
 
-def counts(name: str, column: pd.Series) -> np.ndarray:
+def counts(name: str, column: pd.Series, advice: str = "") -> np.ndarray:
     """Return a column that must hold counts."""
     values = finite(name, column)
-    if len(bad := values[(values < 0) | (values % 1 != 0)]):
-        raise ValueError(f"{name!r} must hold whole numbers of at least 0; got {listing(bad[:3])}.")
-    return values
+    if len(bad := values[(values < 0) | ~is_whole(values)]):
+        message = f"{name!r} must hold whole numbers of at least 0; got {listing(bad[:3])}."
+        raise ValueError(f"{message} {advice}".strip())
+    return np.round(values)
 
 
 def indicator(name: str, column: pd.Series, advice: str) -> tuple[np.ndarray, Any]:
@@ -57,7 +86,8 @@ def indicator(name: str, column: pd.Series, advice: str) -> tuple[np.ndarray, An
     labels = list(pd.Categorical(column).remove_unused_categories().categories)
     if set(labels) <= {0, 1}:
         return np.array(column == 1, dtype=float), 1
-    if len(labels) != 2:
+    measured = any(isinstance(label, Real) and label % 1 != 0 for label in labels)
+    if len(labels) != 2 or measured:
         raise ValueError(
             f"{name!r} must be bool, 0/1 or two labels; got {listing(labels, 5)}. {advice}"
         )
@@ -84,7 +114,9 @@ class Family:
         if (weights < 0).any() or not weights.any():
             raise ValueError("weights must be at least 0, and not all 0.")
         offset = finite("offset", extras["offset"]) if "offset" in extras else 0 * ones
-        fields = {"trials": ones, "status": ones} | self.outcome(str(y.name), y, extras)
+        fields: dict[str, Any] = {"trials": ones, "status": ones} | self.outcome(
+            str(y.name), y, extras
+        )
         return Response(weights=weights, offset=offset, **fields)
 
     def outcome(self, name: str, y: pd.Series, extras: dict[str, pd.Series]) -> dict[str, Any]:

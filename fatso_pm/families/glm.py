@@ -9,7 +9,9 @@ import pandas as pd
 from scipy import special
 
 from fatso_pm.errors import NoModeError
-from fatso_pm.families.base import Family, Response, counts, indicator
+from fatso_pm.families.base import Family, Response, counts, finite, indicator, is_whole
+
+_PROPORTIONS = "Multiply proportions by their trials, to give counts of successes."
 
 
 class Gaussian(Family):
@@ -94,14 +96,10 @@ class Binomial(Family):
 
     def outcome(self, name: str, y: pd.Series, extras: dict[str, pd.Series]) -> dict[str, Any]:
         if "trials" not in extras:
-            return dict(
-                zip(
-                    ("y", "event"),
-                    indicator(name, y, "For counts, pass families.binomial(trials=...)."),
-                    strict=True,
-                )
-            )
-        successes, trials = counts(name, y), counts("trials", extras["trials"])
+            advice = f"For counts, pass families.binomial(trials=...). {_PROPORTIONS}"
+            outcomes, event = indicator(name, y, advice)
+            return {"y": outcomes, "event": event}
+        successes, trials = counts(name, y, _PROPORTIONS), counts("trials", extras["trials"])
         if (successes > trials).any():
             raise ValueError(f"{name!r} exceeds trials in {(successes > trials).sum()} rows.")
         return {"y": successes, "trials": trials}
@@ -172,7 +170,15 @@ class Poisson(LogLink):
         return "poisson()"
 
     def outcome(self, name: str, y: pd.Series, extras: dict[str, pd.Series]) -> dict[str, Any]:
-        return {"y": counts(name, y)}
+        values = finite(name, y)
+        if "weights" in extras and not is_whole(values).all() and (values >= 0).all():
+            if is_whole(values * finite("weights", extras["weights"])).all():
+                return {"y": values, "rates": True}
+        advice = (
+            "For rates, model the counts with offset=log(exposure), or pass the exposures as "
+            "weights, so that each rate times its weight is a count."
+        )
+        return {"y": counts(name, y, advice)}
 
     def check(self, response: Response, free_intercept: bool) -> None:
         if free_intercept and not response.weights @ response.y:

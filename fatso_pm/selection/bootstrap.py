@@ -1,6 +1,7 @@
 """Standard errors, intervals and selection frequencies by resampling."""
 
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -8,12 +9,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fatso_pm.errors import InfeasibleError, NoModeError, count, number
+from fatso_pm.errors import NoModeError, count, number
 from fatso_pm.problem import Problem
 from fatso_pm.results import Fit
+from fatso_pm.selection.folds import dealt_folds
+from fatso_pm.selection.observations import Observations, Sample
 from fatso_pm.selection.parallel import run_all
-from fatso_pm.selection.tuning import Settings, default_settings, rescaled, tune, with_strength
-from fatso_pm.solvers.modes import ModeFinder
+from fatso_pm.selection.scores import UNVERIFIED, rescaled
+from fatso_pm.selection.tables import observations_of
+from fatso_pm.selection.tuning import DEFAULT_FOLDS, default_settings, search, tune, with_strength
+from fatso_pm.solvers.modes import Mode, ModeFinder
 
 BATCH = 20
 
@@ -68,34 +73,38 @@ class Bootstrap:
         return f"Bootstrap of {len(self.draws)} resamples{failed}, with 95% intervals\n{table}"
 
 
-def _resample(problem: Problem, rng: np.random.Generator) -> Problem:
-    response = problem.response
-    weights, n = response.weights, len(response.y)
-    if problem.rows is None:
-        return replace(problem, response=replace(response, y=response.y + rng.normal(size=n)))
-    if (weights % 1 == 0).all():
-        weights = 1.0 * rng.multinomial(int(weights.sum()), weights / weights.sum())
-    else:
-        weights = weights * rng.multinomial(n, np.full(n, 1 / n))
-    # Copies of a row stay one weighted row, so that retuning cannot put them in different folds.
-    rows = np.flatnonzero(weights)
-    return problem.take(rows, weights[rows])
+def _resample(
+    problem: Problem, observations: Observations | None, retune: bool, rng: np.random.Generator
+) -> Mode:
+    """Return the mode of one resample."""
+    settings = default_settings(problem)._replace(progressbar=False)
+    if observations is None:
+        y = problem.response.y + rng.normal(size=problem.size)
+        finder = ModeFinder(problem.with_response(replace(problem.response, y=y)))
+        return tune(finder, settings).mode if retune else finder.at(problem.prior)
+    # The folds are dealt first, so that retuning cannot put copies of one observation in two.
+    folds = min(DEFAULT_FOLDS, observations.size)
+    deal = observations.deal(folds, rng) if retune else observations.counts[None]
+    deal = observations.resample(deal, rng)
+    whole = observations.sample(deal.sum(0), 1.0)
+    finder = ModeFinder(problem.take(*whole))
+    if not retune:
+        return finder.at(rescaled(problem.prior, finder.problem.n / problem.n))
+    # The same observations, numbered as the rows of the resample.
+    numbered = Sample(np.arange(deal.shape[1]), observations.distinct.response)
+    drawn = replace(observations, distinct=numbered).sample(deal.sum(0), 1.0).rows
+    numbered = numbered._replace(rows=np.searchsorted(drawn, numbered.rows))
+    renumbered = replace(observations, distinct=numbered)
+    return search(finder, settings, None, dealt_folds(renumbered, deal)).mode
 
 
-def _refit(problem: Problem, settings: Settings | None, rngs: list) -> list[np.ndarray]:
+def _refit(
+    problem: Problem, observations: Observations | None, retune: bool, rngs: list
+) -> list[np.ndarray]:
     results = []
     for rng in rngs:
-        sample = _resample(problem, rng)
-        try:
-            finder = ModeFinder(sample)
-            if settings is None:
-                mode = finder.at(rescaled(problem.prior, sample.n / problem.n))
-            else:
-                folds = min(settings.folds, len(sample.response.y))
-                mode = tune(finder, settings._replace(folds=max(folds, 2), random_seed=rng)).mode
-            results.append(mode.checked().coefficients)
-        except (NoModeError, InfeasibleError):
-            continue
+        with suppress(*UNVERIFIED):
+            results.append(_resample(problem, observations, retune, rng).checked().coefficients)
     return results
 
 
@@ -104,11 +113,11 @@ def bootstrap(
 ) -> Bootstrap:
     """Refit ``draws`` resamples, at the fit's own strength or at one tuned on each."""
     problem = replace(fit.mode.problem, prior=with_strength(fit.prior, fit.mode))
-    settings = default_settings(problem)._replace(progressbar=False) if retune else None
+    observations = None if problem.rows is None else observations_of(problem)
     rngs = np.random.default_rng(random_seed).spawn(count("draws", draws, 2))
     batches = [rngs[i : i + BATCH] for i in range(0, draws, BATCH)]
     title = "Bootstrapping" if progressbar else None
-    results = run_all(partial(_refit, problem, settings), batches, n_jobs, title)
+    results = run_all(partial(_refit, problem, observations, retune), batches, n_jobs, title)
     rows = [row for batch in results for row in batch]
     if len(rows) < max(2, draws / 2):
         raise NoModeError(

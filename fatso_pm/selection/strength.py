@@ -3,11 +3,18 @@
 import numpy as np
 from scipy.optimize import brentq
 
-from fatso_pm.errors import NoModeError
+from fatso_pm.errors import ConvergenceError, NoModeError
+from fatso_pm.families.glm import Gaussian
+from fatso_pm.families.quantiles import Quantile
 from fatso_pm.priors import Prior
 from fatso_pm.solvers.modes import Mode, ModeFinder
 
 GRID = 50
+STRIDE = 2  # decades of strength by which a grid grows at a time
+MOST_DECADES = 16  # below the usual grid; a penalty that much weaker is lost in rounding
+ROUNDING = 1e-14  # a deviance this far below the strongest fit's is an exact fit
+WIDE_UNEXPLAINED = 0.1  # when p >= n, a fit that leaves less of the deviance is near interpolation
+BOUND_ROOM = 1e-9  # keeps the smallest bound feasible in spite of rounding
 
 
 def mode_for(finder: ModeFinder, prior: Prior, previous: Mode | None = None) -> Mode:
@@ -91,11 +98,45 @@ def _strongest(finder: ModeFinder) -> tuple[float, Mode]:
     return float(np.exp(high)), mode
 
 
+def _deviance(mode: Mode) -> float:
+    problem = mode.problem
+    return problem.family.deviance(problem.eta(mode.solution.x), problem.response)
+
+
+def _decades_to_go(finder: ModeFinder, strongest: Mode, k: float, wide: bool) -> float:
+    """Return by how many decades the penalty must fall below ``k`` until the fit stops gaining.
+
+    The fit can rest for decades and then gain again, as it does when columns are nearly collinear
+    or the penalty's parts are in different units. So the search always goes to the far end.
+    """
+    problem, first = finder.problem, _deviance(strongest)
+    enough = first * (WIDE_UNEXPLAINED if wide else ROUNDING)
+    scale_free = isinstance(problem.family, Gaussian | Quantile) and problem.sigma is None
+    if not scale_free:
+        enough = max(enough, (problem.sigma or 1.0) ** 2)
+    deviances: list[float] = []
+    mode = strongest
+    for decades in range(0, MOST_DECADES + 1, STRIDE):
+        try:
+            mode = finder.solve(k * 10.0**-decades, mode)
+        except ConvergenceError:
+            break
+        deviances.append(_deviance(mode))
+        if deviances[-1] <= enough:
+            break
+    if not deviances:
+        return 0.0
+    if scale_free:
+        enough = max(enough, min(deviances) / problem.response.count)  # one observation's worth
+    return float(STRIDE * np.argmax(np.array(deviances) <= min(deviances) + enough))
+
+
 def strength_grid(finder: ModeFinder) -> np.ndarray:
     """Return falling values of ``k``, from where the mode stops moving to nearly no penalty."""
     problem, penalty = finder.problem, finder.problem.penalty
-    wide = problem.p >= len(problem.response.y) and problem.rows is not None
-    top = _strongest(finder)[0]
+    wide = problem.rows is not None and problem.p >= problem.response.count
+    top, strongest = _strongest(finder)
+    strongest.checked()
     if penalty.l1.any() or penalty.differences is not None:
         decades = 2.5 if wide else 4.0
     else:
@@ -104,12 +145,26 @@ def strength_grid(finder: ModeFinder) -> np.ndarray:
     weights = (penalty.l1 + penalty.l2 + penalty.fatso**2)[problem.penalised]
     if weights.min() > 0:
         decades += np.log10(np.median(weights) / weights.min()) / (2 if wide else 1)
-    return top * np.logspace(0, -decades, GRID // 2 if finder.solver.curved else GRID)
+    points = GRID // 2 if finder.solver.curved else GRID
+    step = decades / (points - 1)
+    points += int(np.ceil(_decades_to_go(finder, strongest, top * 10**-decades, wide) / step))
+    return top * 10 ** (-step * np.arange(points))
 
 
-def bound_grid(finder: ModeFinder) -> np.ndarray:
-    """Return rising bounds, from the smallest that the rules allow to one that barely binds."""
-    finder = finder.under(finder.problem.prior.at("k", 1.0))
-    low = _strongest(finder)[1].penalty
-    high = finder.solve(strength_grid(finder)[-1]).penalty
-    return np.unique(np.linspace(low * (1 + 1e-9), max(high, low * (1 + 1e-9)), GRID))
+def beyond(strengths: np.ndarray) -> np.ndarray:
+    """Continue an even grid of strengths past its last value, for `STRIDE` decades."""
+    ratio = strengths[-1] / strengths[-2]
+    return strengths[-1] * ratio ** np.arange(1, 1 + np.ceil(STRIDE / abs(np.log10(ratio))))
+
+
+def bounds_at(finder: ModeFinder, strengths: np.ndarray) -> np.ndarray:
+    """Return the rising bounds that give the same modes as these falling strengths."""
+    bounds, mode = [], None
+    for k in strengths:
+        try:
+            mode = finder.solve(k, mode)
+        except ConvergenceError:
+            continue
+        bounds.append(mode.penalty * (1 + BOUND_ROOM))
+    bounds.sort()
+    return np.array(bounds)[np.diff(bounds, prepend=-1.0) > BOUND_ROOM * np.array(bounds)]

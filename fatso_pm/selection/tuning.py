@@ -1,22 +1,28 @@
 """Choose a strength or a selectivity by cross-validation or an information criterion."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from fatso_pm.errors import InfeasibleError, count, one_of
-from fatso_pm.families.glm import Gaussian
-from fatso_pm.families.quantiles import Quantile
-from fatso_pm.families.survival import Cox
+from fatso_pm.errors import ConvergenceError, NoModeError, one_of
 from fatso_pm.priors import Prior
 from fatso_pm.problem import Problem
 from fatso_pm.results import Fit
-from fatso_pm.selection.parallel import run_all
-from fatso_pm.selection.strength import bound_grid, mode_for, strength_grid
+from fatso_pm.selection.folds import Fold, leave_one_out, read_folds
+from fatso_pm.selection.observations import Observations
+from fatso_pm.selection.scores import CrossValidation, criterion
+from fatso_pm.selection.strength import (
+    MOST_DECADES,
+    STRIDE,
+    beyond,
+    bounds_at,
+    mode_for,
+    strength_grid,
+)
+from fatso_pm.selection.tables import observations_of
 from fatso_pm.solvers.modes import Mode, ModeFinder
 
 METHODS = {
@@ -27,6 +33,11 @@ METHODS = {
     "bic": "BIC",
 }
 SELECTIVITIES = np.array([1.05, 1.1, 1.2, 1.5, 2.0, 3.0, 5.0, 10.0, 30.0, 100.0])
+DEFAULT_FOLDS = 5
+# Scores tie when they differ by rounding. On the default grid they also tie within a thousandth of
+# one observation's deviance, or a score that falls towards k = 0 would draw the grid out for ever.
+ROUNDING = 1e-12
+NEGLIGIBLE = 1e-3
 
 
 class Settings(NamedTuple):
@@ -35,7 +46,7 @@ class Settings(NamedTuple):
     method: str = "cv"
     over: str = "k"
     values: Any = None
-    folds: Any = 5
+    folds: Any = DEFAULT_FOLDS
     rule: str = "min"
     random_seed: Any = 0
     n_jobs: int | None = None
@@ -44,25 +55,29 @@ class Settings(NamedTuple):
 
 def default_settings(problem: Problem) -> Settings:
     """Say how a strength that was left out is learned. An estimate has no rows to hold out."""
-    if problem.rows is None:
-        return Settings("aic")
-    return Settings(folds=max(2, min(5, len(problem.rows))))
+    return Settings("aic") if problem.rows is None else Settings(folds=None)
 
 
 def grid(finder: ModeFinder, over: str, values: Any) -> np.ndarray:
     """Return the user's values, checked, or the default ones."""
     prior = finder.problem.prior
-    if not prior.tunable:
-        raise ValueError("priors.flat() has nothing to vary.")
-    one_of(f"`over` for {prior.name}:", over, prior.tunable)
+    _require_tunable(prior, over)
     if values is not None:
         values = np.atleast_1d(np.array(values, dtype=float))
         if values.ndim != 1 or not len(values):
             raise ValueError("values must be a list of at least one number.")
         return values
-    if over == "k":
-        return strength_grid(finder.under(prior.at("k", 1.0)))
-    return bound_grid(finder) if over == "bound" else SELECTIVITIES
+    if over not in ("k", "bound"):
+        return SELECTIVITIES
+    finder = finder.under(prior.at("k", 1.0))
+    strengths = strength_grid(finder)
+    return strengths if over == "k" else bounds_at(finder, strengths)
+
+
+def _require_tunable(prior: Prior, over: str) -> None:
+    if not prior.tunable:
+        raise ValueError("priors.flat() has nothing to vary.")
+    one_of(f"`over` for {prior.name}:", over, prior.tunable)
 
 
 def simplest_first(over: str, values: np.ndarray) -> np.ndarray:
@@ -71,14 +86,13 @@ def simplest_first(over: str, values: np.ndarray) -> np.ndarray:
 
 
 def trace(
-    finder: ModeFinder, priors: Sequence[Prior], settings: Settings | None = None
+    finder: ModeFinder, priors: Sequence[Prior], learn: Callable[[ModeFinder], Fit] | None = None
 ) -> list[Mode]:
-    """Return the mode under each prior in turn, learning the strength where it is left out."""
+    """Return the mode under each prior in turn; ``learn`` finds a strength that is left out."""
     modes: list[Mode] = []
     for prior in priors:
         if prior.learned:
-            inner = settings or default_settings(finder.problem)
-            modes.append(tune(finder.under(prior), inner._replace(over="k", values=None)).mode)
+            modes.append((learn or find_fit)(finder.under(prior)).mode)
         else:
             modes.append(mode_for(finder, prior, modes[-1] if modes else None))
     return modes
@@ -90,126 +104,175 @@ def with_strength(prior: Prior, mode: Mode) -> Prior:
     return prior if fixed else prior.at("k", mode.k)
 
 
-def rescaled(prior: Prior, share: float) -> Prior:
-    """Keep ``k`` per unit of weight the same on a share of the data."""
-    return prior if prior.k is None else replace(prior, k=prior.k * share)
+class _Search:
+    """The values tried so far, in the order tried, with their priors, modes and scores."""
 
+    def __init__(
+        self,
+        finder: ModeFinder,
+        settings: Settings,
+        observations: Observations | None,
+        folds: list[Fold] | None,
+    ) -> None:
+        self.finder, self.settings = finder, settings
+        self.observations, self.folds = observations, folds
+        self.size = 1 if observations is None else observations.size
+        self.values = np.zeros(0)
+        self.priors: list[Prior] = []
+        self.modes: list[Mode | None] = []
+        self.validation: CrossValidation | None = None
 
-def splits(problem: Problem, settings: Settings) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Return the training and the test rows of each fold."""
-    if problem.rows is None:
-        raise ValueError("An estimate has no rows to hold out: tune it with method='aic'.")
-    response, folds = problem.response, settings.folds
-    n = len(response.y)
-    if settings.method == "loo":
-        fold = np.arange(n)
-    elif hasattr(folds, "split") and not isinstance(folds, str):
-        return list(folds.split(np.zeros((n, 1)), response.y))
-    elif np.iterable(folds) and not isinstance(folds, str):
-        # The numbers count the user's rows, of which some may have been dropped.
-        place = np.full(problem.given_rows, -1)
-        place[problem.rows] = np.arange(n)
-        pairs = [[place[rows][place[rows] >= 0] for rows in pair] for pair in folds]
-        return [(train, test) for train, test in pairs if len(test)]
-    else:
-        if count("folds", folds, 2) > n:
-            raise ValueError(f"{folds} folds need at least as many rows; there are {n}.")
-        order = np.random.default_rng(settings.random_seed).permutation(n)
-        if not isinstance(problem.family, Gaussian | Quantile):
-            # Spread the events evenly, so that no fold is left without any.
-            order = order[np.argsort((response.y * response.status != 0)[order], kind="stable")]
-        fold = np.argsort(order) % folds
-    return [(np.flatnonzero(fold != i), np.flatnonzero(fold == i)) for i in range(fold.max() + 1)]
+    def _learn(self, finder: ModeFinder) -> Fit:
+        inner = self.settings._replace(over="k", values=None, rule="min")
+        return search(finder, inner, self.observations, self.folds)
 
+    def solve(self, places: Sequence[int] | np.ndarray) -> None:
+        """Find the modes of all the data at these places, where they can be verified."""
+        previous = None
+        for i in places:
+            if self.modes[i] is None:
+                with suppress(ConvergenceError, NoModeError):
+                    mode = self.finder.at(self.priors[i], previous)
+                    self.modes[i] = mode if mode.k else mode.checked()
+            previous = self.modes[i] or previous
 
-def _held_out(problem: Problem, priors: Sequence[Prior], split: tuple) -> np.ndarray:
-    """Return the summed deviance of one fold's test rows under each prior."""
-    (train, test), family = split, problem.family
-    finder = ModeFinder(problem.take(train))
-    # A partial likelihood is not a sum over rows; take the rise that the test rows cause.
-    scored = np.union1d(train, test) if isinstance(family, Cox) else test
-    X, response = problem.matrix.raw(scored), problem.response.take(scored)
-    mode, scores = None, np.full(len(priors), np.inf)
-    for i, prior in enumerate(priors):
-        try:
-            mode = finder.at(rescaled(prior, finder.problem.n / problem.n), mode)
-        except InfeasibleError:
-            continue  # the fold's own scaling can put a tight bound out of reach
-        b = finder.problem.to_user(mode.solution.x)
-        eta = X @ b[: problem.p] + b[problem.p :].sum() + response.offset
-        if family.ceiling is not None:
-            eta = np.minimum(eta, family.ceiling - 1e-9)
-        scores[i] = family.deviance(eta, response) - 2 * (scored is not test and mode.loss)
-    return scores / 2 if isinstance(family, Quantile) else scores
-
-
-def _cross_validate(problem: Problem, priors: Sequence[Prior], settings: Settings) -> dict:
-    folds = splits(problem, settings)
-    title = "Cross-validating" if settings.progressbar else None
-    sums = np.array(run_all(partial(_held_out, problem, priors), folds, settings.n_jobs, title))
-    mass = np.array([problem.response.mass[test].sum() for _, test in folds])
-    score = sums.sum(0) / mass.sum()
-    with np.errstate(invalid="ignore"):
-        spread = mass @ (sums / mass[:, None] - score) ** 2 / mass.sum()
-    return {"score": score, "se": np.sqrt(spread / max(len(folds) - 1, 1))}
-
-
-def _criterion(method: str, modes: Sequence[Mode]) -> dict:
-    problem = modes[0].problem
-    family, response, n = problem.family, problem.response, problem.n
-    df, loss = np.array([[mode.df, mode.loss] for mode in modes]).T
-    scale_free = isinstance(family, Quantile) or (family.has_sigma and problem.sigma is None)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        if method == "gcv":
-            deviance = [family.deviance(problem.eta(m.solution.x), response) for m in modes]
-            score = np.where(df < n, np.array(deviance) / n / (1 - df / n) ** 2, np.inf)
+    def add(self, values: np.ndarray) -> None:
+        """Score more values, which come with the simplest first."""
+        settings, problem, old = self.settings, self.finder.problem, len(self.priors)
+        priors = [problem.prior.at(settings.over, value) for value in values]
+        modes: Sequence[Mode | None] = [None] * len(priors)
+        if settings.over not in ("k", "bound"):
+            modes = traced = trace(self.finder, priors, self._learn)
+            priors = [with_strength(*pair) for pair in zip(priors, traced, strict=True)]
+        self.values = np.r_[self.values, values]
+        self.priors += priors
+        self.modes += modes
+        if self.folds is None:
+            self.solve(range(old, len(self.priors)))
+            if not any(self.modes):
+                self.finder.at(priors[0]).checked()  # raises the cause
+            self.table = criterion(settings.method, self.modes, self.observations)
         else:
-            fit = 2 * loss / (problem.sigma or 1.0) ** 2
-            if scale_free:
-                fit = n * np.log(2 * loss / n) if family.has_sigma else 2 * n * np.log(loss / n)
-            events = response.mass @ response.status
-            score = fit + df * (2 if method == "aic" else np.log(events))
-    # Near interpolation these criteria fall without limit, whatever the fit is worth.
-    wide = problem.size >= n and (problem.sigma is None or method == "gcv")
-    return {"score": score, "df": df, "eligible": df <= (max(n / 2, df.min()) if wide else np.inf)}
+            self.validation = self.validation or CrossValidation(
+                problem, self.folds, priors[0], settings.n_jobs, settings.progressbar
+            )
+            self.table = self.validation.add(priors)
+
+    @property
+    def scores(self) -> np.ndarray:
+        """The scores, and infinity for the values that may not be chosen."""
+        table = self.table
+        return (
+            table["score"].where(table.get("eligible", table["score"].notna()), np.inf).to_numpy()
+        )
+
+    def within(self, allowance: float = 0.0) -> np.ndarray:
+        """Return the places whose score ties with the best, or exceeds it by ``allowance``."""
+        settings, best = self.settings, self.scores.min()
+        tie = ROUNDING * abs(best)
+        if settings.values is None and settings.over in ("k", "bound"):
+            per_observation = settings.method not in ("aic", "bic")
+            tie = NEGLIGIBLE * (abs(best) / self.size if per_observation else 1.0)
+        order = simplest_first(settings.over, self.values)
+        return order[self.scores[order] <= (best + tie + allowance if np.isfinite(best) else best)]
+
+    def grow(self) -> None:
+        """Score the default strengths, and go on past either end while the best score is there."""
+        over, problem = self.settings.over, self.finder.problem
+        # The grid is that of the distinct observations, which a table and its long form share.
+        plain, whole = self.finder, self.observations and self.observations.whole
+        if whole and (
+            len(whole.rows) != len(problem.response.y) or (whole.response.mass != 1).any()
+        ):
+            plain = ModeFinder(problem.take(*whole))
+        plain = plain.under(problem.prior.at("k", 1.0))
+        strengths = strength_grid(plain)
+        empty = over == "k" and self.finder.can_be_empty
+        self.add(np.r_[[np.inf] * empty, strengths] if over == "k" else bounds_at(plain, strengths))
+        for _ in range(MOST_DECADES // STRIDE):
+            order, tied = simplest_first(over, self.values), self.within()
+            if tied[0] == order[-1]:
+                more = beyond(strengths)
+                strengths = np.r_[strengths, more]
+            elif tied[-1] == order[0] and over == "k" and not empty:
+                more = beyond(strengths[::-1])[::-1]
+                strengths = np.r_[more, strengths]
+            else:
+                break
+            if over == "bound":
+                more = bounds_at(plain, more)
+                more = more[more > self.values.max()]
+            if not len(more):
+                break
+            self.add(more)
+
+    def choose(self) -> int:
+        """Return the place of the best value, or of the sparsest fit within a standard error."""
+        allowance = 0.0
+        if self.settings.rule == "1se":
+            allowance = float(np.nan_to_num(self.table["se"].iloc[self.scores.argmin()]))
+        close = self.within(allowance)
+        if self.settings.rule == "min":
+            return int(close[0])
+        self.solve(close)
+        p, modes = self.finder.problem.p, [self.modes[i] for i in close]
+        selected = [np.count_nonzero(m.coefficients[:p]) if m else np.inf for m in modes]
+        return int(close[np.argmin(selected)])
+
+
+def search(
+    finder: ModeFinder,
+    settings: Settings,
+    observations: Observations | None,
+    folds: list[Fold] | None,
+) -> Fit:
+    """Return the best fit on these folds, or without any by the criterion of the settings."""
+    over, prior = settings.over, finder.problem.prior
+    if over == "k":
+        finder = finder.under(prior.at("k", 1.0))
+    found = _Search(finder, settings, observations, folds)
+    if settings.values is None and over in ("k", "bound"):
+        found.grow()
+        shown = simplest_first(over, found.values)
+    else:
+        values = grid(finder, over, settings.values)
+        found.add(values[simplest_first(over, values)])
+        shown = np.argsort(simplest_first(over, values))
+    best, table = found.choose(), found.table
+    if over not in ("k", "bound"):
+        table["k"] = [tried.k for tried in found.priors]
+    how = METHODS[settings.method]
+    if settings.rule == "1se":
+        how += " with the one-standard-error rule"
+    return Fit(
+        found.modes[best] or finder.at(found.priors[best]),
+        found.priors[best],
+        chosen_by=how,
+        tuning=table.set_index(pd.Index(found.values, name=over)).iloc[shown],
+    )
 
 
 def tune(finder: ModeFinder, settings: Settings) -> Fit:
-    """Return the best fit, with the table of scores."""
-    problem, over = finder.problem, settings.over
-    resampled = one_of("method", settings.method, METHODS) in ("cv", "loo")
-    if one_of("rule", settings.rule, ["min", "1se"]) == "1se" and not resampled:
+    """Check the settings, read the folds once, and return the best fit with the table of scores."""
+    problem, method = finder.problem, one_of("method", settings.method, METHODS)
+    if one_of("rule", settings.rule, ["min", "1se"]) == "1se" and method not in ("cv", "loo"):
         raise ValueError("rule='1se' needs the standard errors of method='cv' or 'loo'.")
-    if problem.rows is None and settings.method in ("gcv", "bic"):
-        raise ValueError("An estimate does not say how many rows it had: use method='aic'.")
-    values = grid(finder, over, settings.values)
-    if over == "k" and settings.values is None and finder.can_be_empty:
-        values = np.r_[np.inf, values]
-    order = simplest_first(over, values)
-    priors = [problem.prior.at(over, value) for value in values[order]]
-    if over == "k":
-        finder = finder.under(priors[0])
-
-    modes = None
-    if not resampled or over not in ("k", "bound"):
-        modes = trace(finder, priors, settings._replace(rule="min"))
-        priors = [with_strength(prior, mode) for prior, mode in zip(priors, modes, strict=True)]
-    if resampled:
-        table = pd.DataFrame(_cross_validate(problem, priors, settings))
-    else:
-        table = pd.DataFrame(_criterion(settings.method, modes or []))
-    if over not in ("k", "bound"):
-        table["k"] = [prior.k for prior in priors]
-
-    scores = table["score"].where(table.get("eligible", table["score"].notna()), np.inf).to_numpy()
-    best = int(scores.argmin())
-    allowance = np.nan_to_num(table["se"].iloc[best]) if settings.rule == "1se" else 0.0
-    if np.isfinite(scores[best]):
-        best = int(np.argmax(scores <= scores[best] + allowance + 1e-12 * abs(scores[best])))
-    mode = modes[best] if modes else finder.at(priors[best])
-    table = table.set_index(pd.Index(values[order], name=over)).iloc[np.argsort(order)]
-    how = METHODS[settings.method] + " with the one-standard-error rule" * (settings.rule == "1se")
-    return Fit(mode, priors[best], chosen_by=how, tuning=table)
+    _require_tunable(problem.prior, settings.over)
+    if problem.rows is None:
+        if method in ("gcv", "bic"):
+            raise ValueError("An estimate does not say how many rows it had: use method='aic'.")
+        if method != "aic":
+            raise ValueError("An estimate has no rows to hold out: tune it with method='aic'.")
+        return search(finder, settings, None, None)
+    observations, folds = observations_of(problem), None
+    if method == "loo" and observations.size > 1:
+        folds = leave_one_out(observations, settings.random_seed)
+    elif method in ("cv", "loo"):
+        given = settings.folds
+        if given is None:
+            given = max(2, min(DEFAULT_FOLDS, observations.size))
+        folds = read_folds(problem, observations, given, settings.random_seed)
+    return search(finder, settings, observations, folds)
 
 
 def find_fit(finder: ModeFinder, progressbar: bool = True) -> Fit:

@@ -1,0 +1,97 @@
+"""Poisson tables, whose few rows each add up the events of many unseen observations.
+
+Holding out such a row would hold out a whole cell. Its exposure is split evenly in its place, and
+its events at random, which for Poisson counts gives independent folds. Where the counts vary more
+than that, a beta-binomial split keeps them independent, as it does for negative binomial counts.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from fatso_pm.errors import ConvergenceError
+from fatso_pm.families.glm import Poisson
+from fatso_pm.priors import ridge
+from fatso_pm.problem import Problem
+from fatso_pm.selection.observations import Observations, Sample
+from fatso_pm.solvers.modes import ModeFinder, unrestricted
+
+# With this many rows for each coefficient, a fold of whole rows resembles the rest.
+ROWS_PER_COEFFICIENT = 20
+# A ridge this weak gives a mode to cells without events, and leaves the others as they are.
+WEAK_RIDGE = 1e-3
+LEAST_EXCESS = 1e-9
+
+
+@dataclass(frozen=True, eq=False)
+class CountTable(Observations):
+    """``counts`` holds each row's events, with a variance of ``(1 + excess) * means``."""
+
+    means: np.ndarray
+    excess: float
+
+    @cached_property
+    def size(self) -> int:
+        return max(int(self.counts.sum()), len(self.counts))
+
+    @property
+    def hidden_deviance(self) -> float:
+        return (1 + self.excess) * (self.size - len(self.counts))
+
+    def sample(self, counts: np.ndarray, share: float) -> Sample:
+        rows, response = self.distinct
+        exposure = share * response.weights
+        return Sample(rows, replace(response, y=counts / exposure, weights=exposure, rates=True))
+
+    def deal(self, folds: int, rng: np.random.Generator) -> np.ndarray:
+        deal, left = np.zeros((folds, len(self.counts)), np.int64), self.counts
+        concentration = self.means / self.excess / folds
+        for fold in range(folds - 1):
+            shares = rng.beta(concentration, (folds - 1 - fold) * concentration)
+            deal[fold] = rng.binomial(left, shares)
+            left = left - deal[fold]
+        deal[-1] = left
+        return deal
+
+    def resample(self, deal: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return rng.poisson(rng.gamma(deal / self.excess, self.excess))
+
+
+def _only_indicators(problem: Problem) -> bool:
+    columns = problem.matrix.columns()
+    return bool(((columns == columns.min(0)) | (columns == columns.max(0))).all())
+
+
+def _as_table(problem: Problem, rows: Observations) -> CountTable | None:
+    """Return the rows as a table, if they are few and have exposures or are cells of factors."""
+    n, response = len(rows.counts), rows.whole.response
+    if not problem.size / 2 <= n <= rows.size < ROWS_PER_COEFFICIENT * problem.size:
+        return None
+    cells = _only_indicators(problem)
+    if not (cells or response.rates or response.offset.any()):
+        return None
+    plain = replace(unrestricted(problem, ridge()), unit_length=1.0)
+    plain = replace(plain, penalised=np.arange(problem.size) < problem.p)
+    try:
+        mode = ModeFinder(plain).solve(WEAK_RIDGE)
+    except ConvergenceError:
+        return None
+    mean = np.maximum(np.exp(problem.eta(mode.solution.x)[rows.whole.rows]), WEAK_RIDGE**2)
+    residual_df, excess = rows.size - mode.df, 0.0
+    if residual_df >= 0.5:
+        excess = response.weights @ ((response.y - mean) ** 2 / mean) / residual_df - 1
+    elif not cells:
+        return None  # with a coefficient for each row, nothing says that the rows are cells
+    events = np.round(response.weights * response.y).astype(np.int64)
+    means = response.weights * mean
+    return CountTable(rows.whole, events, events > 0, means, max(excess, LEAST_EXCESS))
+
+
+def observations_of(problem: Problem) -> Observations:
+    """Return what folds and resamples deal: the rows' observations, or a table's events."""
+    rows = Observations.of(problem)
+    response = problem.response
+    if isinstance(problem.family, Poisson) and (response.rates or response.weights_are_counts):
+        return _as_table(problem, rows) or rows
+    return rows
