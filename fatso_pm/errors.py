@@ -6,6 +6,13 @@ from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+
+OWN_MODEL = (
+    "For more, use fp.FATSO or fp.Constrained as the prior in a model of your own: see "
+    "'Your own PyMC model' in the manual."
+)
+
 
 class InfeasibleError(ValueError):
     """No coefficients satisfy the rules. ``rules`` lists a group that cannot hold together."""
@@ -80,6 +87,11 @@ def number(
         ends = "[]" if closed else "()"
         raise ValueError(f"{name} must lie in {ends[0]}{low:g}, {high:g}{ends[1]}; got {value!r}.")
     return result
+
+
+def floats(values: Any) -> np.ndarray:
+    """Return a copy as floats, in which masked entries are NaN rather than what they hide."""
+    return np.ma.filled(np.ma.array(values, dtype=float, copy=True), np.nan)
 
 
 def count(name: str, value: Any, least: int) -> int:

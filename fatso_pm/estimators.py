@@ -14,7 +14,7 @@ __all__ = ["FATSORegressor"]
 
 
 class _AnyColumns(Regression):
-    def _check_columns(self) -> None:
+    def _check_columns(self, data: Any) -> None:
         """A rare dummy is often constant within a fold, which must not stop a grid search."""
 
 

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import pandas as pd
 
-from fatso_pm.errors import given, number, one_of
+from fatso_pm.errors import floats, given, number, one_of
 from fatso_pm.geometry.parameters import norm_weight, scale_to_lam, to_ratio
 
 __all__ = ["Prior", "elastic_net", "fatso", "flat", "fused_lasso", "lasso", "ridge"]
@@ -118,6 +118,18 @@ class Lasso(Prior):
     strengths = ("lam", "k", "bound")
     tunable = ("k", "bound")
 
+    def _key(self) -> tuple:
+        weights = self.weights
+        if isinstance(weights, np.ndarray | dict):
+            weights = frozenset(weights.items()) if isinstance(weights, dict) else tuple(weights)
+        return self.lam, self.k, self.bound, weights
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Lasso) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
     def weights_for(self, p: int) -> dict[str, float]:
         return {"l1": 1.0}
 
@@ -211,7 +223,7 @@ def lasso(
             weights = {str(name): float(value) for name, value in dict(weights).items()}
             values = np.array(list(weights.values()))
         else:
-            weights = values = np.array(weights, dtype=float)
+            weights = values = floats(weights)
         if values.ndim != 1 or not (np.isfinite(values) & (values >= 0)).all():
             raise ValueError("The lasso's weights must be a list of finite numbers of at least 0.")
     if bound == math.inf:

@@ -233,8 +233,8 @@ def _lasso_weights(prior: Prior, names: list[str], penalised: np.ndarray) -> np.
 def _differences(prior: Prior, labels: Labels, penalised: np.ndarray) -> sparse.csr_array | None:
     if not hasattr(prior, "of"):
         return None
-    of = np.flatnonzero(penalised) if prior.of is None else prior.of
-    chosen = labels.select(of).in_order().matrix
+    every = labels.columns(np.flatnonzero(penalised).tolist())
+    chosen = (every if prior.of is None else labels.select(prior.of)).in_order().matrix
     if chosen.shape[0] < 2 or not penalised[chosen.indices].all():
         raise ValueError("The fused lasso's `of` needs two or more coefficients, all penalised.")
     return chosen[1:] - chosen[:-1]
@@ -268,13 +268,15 @@ def build_problem(
     if not response.mass.all():
         present = np.flatnonzero(response.mass)
         response, X, rows = response.take(present), X[present], rows[present]
+    terms = {}
+    if data.terms:
+        from fatso_pm.design.curves import term_views  # formulaic is slow to import
+
+        terms = term_views(data.terms, len(names) + intercept)
     labels = Labels(
         names + [INTERCEPT] * intercept,
         intercept,
-        {
-            name: replace(t, matrix=t.matrix[:, : len(names) + intercept])
-            for name, t in data.terms.items()
-        },
+        terms,
         partial(_prediction_rows, new_data, family, intercept),
     )
     rules = compile_rules(constraints, labels)

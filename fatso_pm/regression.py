@@ -1,5 +1,7 @@
 """The regression helper. It checks arguments and delegates; the mathematics lives below it."""
 
+import sys
+from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -96,8 +98,10 @@ class Regression:
     ) -> None:
         family = as_family(family)
         extras = _extras(family, weights, offset)
+        caller = sys._getframe(1)
+        scope = ChainMap(caller.f_locals, caller.f_globals)
         self._set_up(
-            dataset.from_formula(formula, data, extras, missing),
+            dataset.from_formula(formula, data, scope, extras, missing),
             extras,
             other_priors,
             prior=prior,
@@ -194,19 +198,18 @@ class Regression:
         }
         self._problem = build_problem(data, NewData(data.encoder, columns), **arguments)
         self._other_priors = dict(other_priors or {})
-        self._check_columns()
+        self._check_columns(data)
         Hyperpriors.check(self._problem, self._other_priors)
 
-    def _check_columns(self) -> None:
-        problem = self._problem
-        constant = list(compress(problem.names, problem.matrix.constant))
-        # An interaction's empty cell cannot be left out of a formula, and the prior settles it.
-        read = getattr(problem.new_data.encoder, "variables", problem.names)
-        if constant := [
-            name for name in constant if name in read or not (":" in name and "[" in name)
-        ]:
+    def _check_columns(self, data: dataset.Dataset) -> None:
+        constant = self._problem.matrix.constant.copy()
+        for term in data.terms:
+            if term.has_cells:
+                # An empty cell cannot be left out of a formula, and the prior settles it.
+                constant[term.columns] = False
+        if names := list(compress(self._problem.names, constant)):
             raise ValueError(
-                f"Constant columns carry no information: {listing(constant)}. Leave them out."
+                f"Constant columns carry no information: {listing(names)}. Leave them out."
             )
 
     def __getstate__(self) -> dict[str, Any]:

@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from enum import Enum
 from functools import cached_property
-from numbers import Integral
-from typing import Any
+from numbers import Integral, Real
+from typing import Any, Protocol
 
 import numpy as np
 from scipy import sparse
@@ -16,15 +17,24 @@ from fatso_pm.errors import listing, unknown
 INTERCEPT = "Intercept"
 
 
+class Shape(Enum):
+    """What a rule asks of a fitted function."""
+
+    BOUNDS = "bounds"
+    ORDER = "order"
+    CURVATURE = "curvature"
+
+
 @dataclass(frozen=True)
 class Selection:
     """An ordered list of quantities, each one row of ``matrix @ coefficients``."""
 
     matrix: sparse.csr_array
     labels: list[str]
-    levels: list[str] = field(default_factory=list)
-    undeclared: str | None = None  # the text column whose levels are merely sorted
+    levels: list = field(default_factory=list)
+    undeclared: str | None = None  # the factor whose levels are merely sorted
     at: np.ndarray | None = None  # natural positions, for curvature
+    spline: bool = False  # whether the quantities are a spline's control points
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -39,14 +49,32 @@ class Selection:
             )
         return self
 
+    def named(self, item: Any) -> int | None:
+        """Find a label or a factor's level."""
+        for names, key in ((self.labels, str(item)), (self.levels, item)):
+            if key in names:
+                return names.index(key)
+        spelled = [str(level) for level in self.levels]
+        return spelled.index(str(item)) if str(item) in spelled else None
+
     def position(self, argument: str, item: Any) -> int:
-        """Find a label, a factor's level, or else a position within the selection."""
-        for names in (self.labels, self.levels):
-            if str(item) in names:
-                return names.index(str(item))
-        if isinstance(item, Integral) and -len(self) <= int(item) < len(self):
+        """Find a label or a level, or else a position, unless the levels are numbers too."""
+        if (place := self.named(item)) is not None:
+            return place
+        numbered = any(isinstance(level, Real) for level in self.levels)
+        if isinstance(item, Integral) and -len(self) <= int(item) < len(self) and not numbered:
             return int(item) % len(self)
         raise unknown(argument, item, self.levels or self.labels)
+
+
+class TermView(Protocol):
+    """A formula's term, as rules see it."""
+
+    def selection(self) -> Selection:
+        """Return its levels, its control points, or else its coefficients."""
+
+    def curves(self, shape: Shape) -> list[Selection]:
+        """Return sequences that pass a shape on to the fitted function, or refuse the shape."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +86,7 @@ class Labels:
 
     names: Sequence[str]
     intercept: bool = False
-    terms: dict[str, Selection] = field(default_factory=dict)
+    terms: dict[str, TermView] = field(default_factory=dict)
     predictions: Callable[..., tuple] | None = None
 
     @cached_property
@@ -72,14 +100,21 @@ class Labels:
         if isinstance(item, bool | np.bool_):
             raise TypeError("Select coefficients by label or position, not by a boolean mask.")
         if isinstance(item, Integral):
-            if not -p <= int(item) < p:
+            as_label = self.index.get(str(item))
+            as_position = int(item) % p if -p <= int(item) < p else as_label
+            if as_position is None:
                 raise ValueError(f"Position {item} is out of range for {p} coefficients.")
-            return int(item) % p
+            if as_label not in (None, as_position):
+                raise ValueError(
+                    f"{item} is both a label and the position of {self.names[as_position]!r}. "
+                    f"Write labels as text, as in {str(item)!r}."
+                )
+            return as_position
         name = self.spelled(item)
         if name in self.terms and name not in self.index:
             raise ValueError(
-                f"{name!r} is a term, with the coefficients {listing(self.terms[name].labels, 4)}. "
-                f"Name one of them, or use a rule such as constraints.nonnegative({name!r})."
+                f"{name!r} is a term, with the coefficients {listing(self.select(name).labels, 4)}"
+                f". Name one of them, or use a rule such as constraints.nonnegative({name!r})."
             )
         if name not in self.index:
             raise unknown("coefficient", item, [*self.names, *self.terms])
@@ -95,27 +130,46 @@ class Labels:
         ]
         return same[0] if len(same) == 1 else name
 
+    def _items(self, of: Any) -> list:
+        items = [of] if isinstance(of, str | Integral) else list(of)
+        if not items:
+            raise ValueError("`of` is empty: name at least one coefficient.")
+        return [self.spelled(item) if isinstance(item, str) else item for item in items]
+
+    def _is_term(self, item: Any) -> bool:
+        return isinstance(item, str) and item in self.terms
+
     def select(self, of: Any) -> Selection:
         """Resolve the ``of`` argument of a rule."""
         if of is None:
             return self.columns(range(len(self.names) - self.intercept))
-        items = [of] if isinstance(of, str | Integral) else list(of)
-        if not items:
-            raise ValueError("`of` is empty: name at least one coefficient.")
-        items = [self.spelled(item) if isinstance(item, str) else item for item in items]
-        is_term = [isinstance(item, str) and item in self.terms for item in items]
-        if is_term == [True]:
-            return self.terms[str(items[0])]
-        if any(is_term):
+        items = self._items(of)
+        if not any(map(self._is_term, items)):
+            chosen = self.columns([self.find(item) for item in items])
+        elif len(items) == 1:
+            return self.terms[items[0]].selection()
+        else:
             parts = [self.select(item) for item in items]
             chosen = Selection(
                 sparse.vstack([part.matrix for part in parts], format="csr"),
                 [label for part in parts for label in part.labels],
             )
-        else:
-            chosen = self.columns([self.find(item) for item in items])
         require_unique("`of`", chosen.labels)
         return chosen
+
+    def curves(self, of: Any, shape: Shape) -> list[Selection]:
+        """Return the sequences that must each take a shape: a term's curves, or the list itself."""
+        items = [] if of is None else self._items(of)
+        terms = [self.terms[item] for item in items if self._is_term(item)]
+        curves = [curve for term in terms for curve in term.curves(shape)]
+        if not terms or shape is Shape.BOUNDS:
+            return [self.select(of)]
+        if len(terms) < len(items):
+            raise ValueError(
+                f"`of` mixes terms with coefficients: {listing(items)}. A term's {shape.value} is "
+                "that of its curve, so give it a rule of its own."
+            )
+        return curves
 
     def columns(self, positions: Sequence[int]) -> Selection:
         """Select plain coefficients by their absolute positions."""

@@ -6,13 +6,15 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 
 from fatso_pm.constraints.curved import Ball, Function, Nonlinear, Semidefinite
-from fatso_pm.constraints.labels import Labels, Selection
+from fatso_pm.constraints.labels import Labels, Selection, Shape
+from fatso_pm.constraints.limits import by_label, by_row, labelled, read_ends, sized
 from fatso_pm.constraints.parser import Form, parse_expression, parse_relations
 from fatso_pm.constraints.sets import ConstraintSet
-from fatso_pm.errors import number
+from fatso_pm.errors import floats, number
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -58,28 +60,10 @@ def _rule(name: str, build: Callable, of: Any, *arguments: Any, **shown: Any) ->
     if isinstance(of, Iterable) and not isinstance(of, str):
         of = [item.item() if isinstance(item, np.generic) else item for item in of]
     parts = [] if of is None else [repr(of)]
+    shown = {key: v.to_dict() if isinstance(v, pd.Series) else v for key, v in shown.items()}
     parts += [f"{key}={value!r}" for key, value in shown.items() if value is not None]
     parts = [part if len(part) <= 60 else part[:57] + "..." for part in parts]
     return Rule(f"{name}({', '.join(parts)})", build, (of, *arguments))
-
-
-def _ends(lower: Any, upper: Any) -> tuple[np.ndarray, np.ndarray]:
-    if any(hasattr(end, "owner") for end in (lower, upper)):
-        raise TypeError("Bounds must be fixed numbers, not pm.Data or random variables.")
-    low = np.array(-np.inf if lower is None else lower, dtype=float)
-    high = np.array(np.inf if upper is None else upper, dtype=float)
-    if not ((low < np.inf).all() and (high > -np.inf).all()):
-        raise ValueError(f"Bounds must be numbers that can be met; got {lower!r} and {upper!r}.")
-    if np.isinf(low).all() and np.isinf(high).all():
-        raise ValueError("Give a finite lower or upper bound.")
-    return low, high
-
-
-def _sized(text: str, rows: int, *ends: np.ndarray) -> list[np.ndarray]:
-    for end in ends:
-        if end.shape not in ((), (1,), (rows,)):
-            raise ValueError(f"{text} has {rows} rows, but a bound has the shape {end.shape}.")
-    return [np.broadcast_to(end, rows) for end in ends]
 
 
 def _homogeneous(matrix: Any, labels: list[str], text: str) -> ConstraintSet:
@@ -95,46 +79,54 @@ def _relations(labels: Labels, text: str) -> ConstraintSet:
 
 
 def _bounds(labels: Labels, text: str, of: Any, *ends: np.ndarray) -> ConstraintSet:
-    chosen = labels.select(of)
-    lower, upper = _sized(text, len(chosen), *ends)
+    (chosen,) = labels.curves(of, Shape.BOUNDS)
+    unlisted = (-np.inf, np.inf) if of is None else (None, None)
+    ordered = (by_label(text, *pair) for pair in zip(ends, [chosen] * 2, unlisted, strict=True))
+    lower, upper = sized(text, len(chosen), *ordered)
     return ConstraintSet.between(chosen.matrix, lower, upper, chosen.labels, text)
 
 
 def bounds(of: Any = None, lower: Any = None, upper: Any = None) -> Rule:
     """Keep each coefficient within an interval, which need not contain 0.
 
-    ``lower`` and ``upper`` are numbers, or have one entry for each coefficient of ``of``.
+    ``lower`` and ``upper`` are numbers, or have one entry for each coefficient of ``of``. A dict or
+    a Series goes by its labels; without ``of``, the coefficients that it leaves out are free.
 
     Examples
     --------
     >>> bounds(["tv", "radio"], lower=0, upper=[1, 0.5])
     bounds(['tv', 'radio'], lower=0, upper=[1, 0.5])
     """
-    return _rule("bounds", _bounds, of, *_ends(lower, upper), lower=lower, upper=upper)
+    return _rule("bounds", _bounds, of, *read_ends(lower, upper), lower=lower, upper=upper)
 
 
 def nonnegative(of: Any = None) -> Rule:
     """Keep each coefficient at or above 0."""
-    return _rule("nonnegative", _bounds, of, *_ends(0, None))
+    return _rule("nonnegative", _bounds, of, *read_ends(0, None))
 
 
 def nonpositive(of: Any = None) -> Rule:
     """Keep each coefficient at or below 0."""
-    return _rule("nonpositive", _bounds, of, *_ends(None, 0))
+    return _rule("nonpositive", _bounds, of, *read_ends(None, 0))
 
 
 def _order(chosen: Selection, text: str, small: Any, large: Any) -> ConstraintSet:
     if len(chosen) < 2:
-        raise ValueError(f"{text} needs at least two coefficients; got {chosen.labels}.")
+        raise ValueError(
+            f"{text} needs at least two coefficients; got {chosen.labels}. For the sign of a "
+            "slope, use constraints.nonnegative or constraints.nonpositive."
+        )
     names = [f"{chosen.labels[i]} <= {chosen.labels[j]}" for i, j in zip(small, large, strict=True)]
     return _homogeneous(chosen.matrix[small] - chosen.matrix[large], names, text)
 
 
 def _umbrella(labels: Labels, text: str, of: Any, peak: Any, rising: bool | None) -> ConstraintSet:
-    chosen = labels.select(of).in_order()
-    top = chosen.position("peak", peak) if rising is None else len(chosen) * rising
-    step = np.arange(len(chosen) - 1)
-    return _order(chosen, text, step + (step >= top), step + (step < top))
+    parts = []
+    for chosen in labels.curves(of, Shape.ORDER):
+        top = chosen.position("peak", peak) if rising is None else len(chosen) * rising
+        step = np.arange(len(chosen.in_order()) - 1)
+        parts.append(_order(chosen, text, step + (step >= top), step + (step < top)))
+    return ConstraintSet.intersection(parts)
 
 
 def increasing(of: Any = None) -> Rule:
@@ -153,13 +145,20 @@ def umbrella(of: Any = None, *, peak: Any) -> Rule:
 
 
 def _tree(labels: Labels, text: str, of: Any, root: Any) -> ConstraintSet:
-    chosen = labels.select(of)
-    if isinstance(root, str) and root in labels.index and root not in chosen.labels:
-        matrix = sparse.vstack([chosen.matrix, labels.select(root).matrix], format="csr")
-        chosen = Selection(matrix, [*chosen.labels, root])
-    top = chosen.position("root", root)
-    others = np.delete(np.arange(len(chosen)), top)
-    return _order(chosen, text, others, np.full(len(others), top))
+    own = labels.select(of)
+    if isinstance(root, str) and root in labels.index and root not in own.labels:
+        (own,) = labels.curves(of, Shape.BOUNDS)
+        matrix = sparse.vstack([own.matrix, labels.select(root).matrix], format="csr")
+        curves, top = [Selection(matrix, [*own.labels, root])], len(own)
+    else:
+        curves, top = labels.curves(of, Shape.ORDER), own.position("root", root)
+    if any(chosen.spline or len(chosen) != len(curves[0]) for chosen in curves):
+        raise ValueError(
+            f"{text} needs one factor, or coefficients. A spline can take an umbrella."
+        )
+    others = np.delete(np.arange(len(curves[0])), top)
+    roots = np.full(len(others), top)
+    return ConstraintSet.intersection([_order(chosen, text, others, roots) for chosen in curves])
 
 
 def tree(of: Any = None, *, root: Any) -> Rule:
@@ -168,11 +167,19 @@ def tree(of: Any = None, *, root: Any) -> Rule:
 
 
 def _curvature(labels: Labels, text: str, of: Any, at: Any, sign: float) -> ConstraintSet:
-    chosen = labels.select(of).in_order()
+    curves = labels.curves(of, Shape.CURVATURE)
+    return ConstraintSet.intersection([_bent(c.in_order(), text, at, sign) for c in curves])
+
+
+def _bent(chosen: Selection, text: str, at: Any, sign: float) -> ConstraintSet:
     k = len(chosen)
+    if chosen.spline and at is not None:
+        raise ValueError(f"{text}: a spline's positions come from its knots, so leave out `at`.")
+    if chosen.spline and k == 2:
+        return ConstraintSet.everything(chosen.matrix.shape[1])  # a straight line
     if k < 3:
         raise ValueError(f"{text} needs at least three coefficients; got {chosen.labels}.")
-    at = chosen.at if at is None else at
+    at = chosen.at if at is None else by_label(text, labelled(at), chosen)
     grid = np.arange(k) if at is None else np.asarray(at, dtype=float)
     if grid.shape != (k,) or not np.isfinite(grid).all() or not (np.diff(grid) > 0).all():
         raise ValueError(f"`at` must be {k} increasing numbers, one a coefficient; got {at!r}.")
@@ -202,7 +209,7 @@ def concave(of: Any = None, at: Any = None) -> Rule:
 def _total(labels: Labels, text: str, of: Any, *ends: np.ndarray) -> ConstraintSet:
     chosen = labels.select(of)
     names = chosen.labels if len(chosen) <= 6 else [*chosen.labels[:2], "...", chosen.labels[-1]]
-    lower, upper = _sized(text, 1, *ends)
+    lower, upper = sized(text, 1, *map(floats, ends))
     row = chosen.matrix.sum(axis=0)[None]
     return ConstraintSet.between(row, lower, upper, [" + ".join(names)], text)
 
@@ -211,12 +218,14 @@ def total(of: Any = None, *, equals: Any = None, lower: Any = None, upper: Any =
     """Fix the sum with ``equals``, or bound it with ``lower`` and ``upper``."""
     if (equals is None) == (lower is None and upper is None):
         raise ValueError("total needs either `equals`, or `lower` and/or `upper`.")
-    ends = _ends(lower, upper) if equals is None else _ends(equals, equals)
+    ends = read_ends(lower, upper) if equals is None else read_ends(equals, equals)
     return _rule("total", _total, of, *ends, equals=equals, lower=lower, upper=upper)
 
 
 def _simplex(labels: Labels, text: str, of: Any) -> ConstraintSet:
-    return _bounds(labels, text, of, *_ends(0, None)) & _total(labels, text, of, *_ends(1, 1))
+    return _bounds(labels, text, of, *read_ends(0, None)) & _total(
+        labels, text, of, *read_ends(1, 1)
+    )
 
 
 def simplex(of: Any = None) -> Rule:
@@ -228,7 +237,7 @@ def _linear(labels: Labels, text: str, of: Any, A: Any, *ends: np.ndarray) -> Co
     chosen = labels.select(of)
     if A.shape[1] != len(chosen):
         raise ValueError(f"A has {A.shape[1]} columns, for {len(chosen)} coefficients.")
-    lower, upper = _sized(text, A.shape[0], *ends)
+    lower, upper = sized(text, A.shape[0], *ends)
     names = [f"A[{i}] @ beta" for i in range(A.shape[0])]
     return ConstraintSet.between(A @ chosen.matrix, lower, upper, names, text)
 
@@ -238,14 +247,16 @@ def linear(A: Any, lower: Any = -np.inf, upper: Any = np.inf, of: Any = None) ->
 
     ``A`` is an array, a sparse matrix, or a frame whose column names are labels.
     """
-    if of is None and hasattr(A, "columns"):
+    ends = by_row(A, *read_ends(lower, upper))
+    A = A.to_frame().T if isinstance(A, pd.Series) else A
+    if hasattr(A, "columns") and (of is None or set(map(str, A.columns)) == set(map(str, of))):
         of = list(A.columns)
     if not sparse.issparse(A):
-        A = np.atleast_2d(np.asarray(A, dtype=float))
+        A = np.atleast_2d(floats(A))
     if A.ndim != 2 or not np.isfinite(sparse.csr_array(A).data).all():
         raise ValueError("A must be a matrix of finite numbers.")
     A = sparse.csr_array(A, dtype=float, copy=True)
-    return _rule("linear", _linear, of, A, *_ends(lower, upper), rows=A.shape[0])
+    return _rule("linear", _linear, of, A, *ends, rows=A.shape[0])
 
 
 def _predictions(
@@ -255,7 +266,7 @@ def _predictions(
         raise ValueError("constraints.predictions needs a Regression with data.")
     rows = np.shape(data)[0] if hasattr(data, "shape") else None
     matrix, lower, upper = labels.predictions(
-        data, offset, *(_sized(text, rows, *ends) if rows else ends)
+        data, offset, *(sized(text, rows, *ends) if rows else ends)
     )
     names = [f"linear predictor at row {i}" for i in range(matrix.shape[0])]
     return ConstraintSet.between(matrix, lower, upper, names, text)
@@ -266,7 +277,7 @@ def predictions(data: Any, lower: Any = None, upper: Any = None, *, offset: Any 
 
     ``offset`` is needed if the model has one that is not a column of ``data``.
     """
-    ends = _ends(lower, upper)
+    ends = by_row(data, *read_ends(lower, upper))
     return _rule("predictions", _predictions, None, data, offset, *ends, lower=lower, upper=upper)
 
 

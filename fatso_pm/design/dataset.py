@@ -1,15 +1,23 @@
 """A regression's checked data, from a formula, from arrays or from an estimate."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 from scipy import linalg, sparse
 
-from fatso_pm.constraints.labels import INTERCEPT, Selection, require_unique
+from fatso_pm.constraints.labels import INTERCEPT, require_unique
 from fatso_pm.design.frames import as_frame, complete_rows, numeric, plain, vector
-from fatso_pm.errors import listing, one_of
+from fatso_pm.errors import floats, listing, one_of
+
+if TYPE_CHECKING:
+    from fatso_pm.design.terms import Term
+
+# Knots and means are those of a table's long form. A longer one is thinned to about this length.
+MAX_LONG_FORM = 10**6
+STATUS_CODES = 3  # such as censored, transplanted and dead
 
 
 @dataclass(frozen=True)
@@ -43,7 +51,7 @@ class Dataset:
     encoder: Any
     intercept: bool
     kept: np.ndarray
-    terms: dict[str, Selection] = field(default_factory=dict)
+    terms: list["Term"] = field(default_factory=list)
     index: pd.Index | None = None
 
 
@@ -61,7 +69,7 @@ def _as_matrix(X: Any) -> Any:
         for name in frame.select_dtypes("category"):
             raise ValueError(f"Column {name!r} is categorical: use a formula, which codes factors.")
         return np.column_stack([numeric(name, plain(frame[name])) for name in frame])
-    X = np.ma.filled(X.astype(float), np.nan) if np.ma.isMaskedArray(X) else np.asarray(X)
+    X = floats(X) if np.ma.isMaskedArray(X) else np.asarray(X)
     if X.ndim != 2:
         raise ValueError(f"X must have two axes, rows by columns; got the shape {X.shape}.")
     return X if X.dtype.kind in "fiub" else _as_matrix(pd.DataFrame(X))
@@ -91,18 +99,63 @@ def _absent(columns: dict[str, pd.Series]) -> dict[str, np.ndarray]:
     return {name: np.asarray(pd.isna(column.array)) for name, column in columns.items()}
 
 
-def from_formula(formula: str, data: Any, extras: dict[str, Any], missing: str) -> Dataset:
-    """Read a formula. ``extras`` maps roles such as "weights" to column names or arrays."""
+def _own_columns(frame: pd.DataFrame, outcome: Any) -> list[str]:
+    """Return the column that an outcome is: by name, or as a Series that holds or recodes it."""
+    if isinstance(outcome, str):
+        return [outcome] if outcome in frame else []
+    if not isinstance(outcome, pd.Series) or (name := str(outcome.name)) not in frame:
+        return []
+    column, values = (
+        plain(frame[name]).reset_index(drop=True),
+        vector(name, outcome, frame, frame.index),
+    )
+    pairs = pd.DataFrame({"column": column, "outcome": values}).drop_duplicates()
+    recodes = len(pairs) <= STATUS_CODES and pairs["column"].is_unique
+    return [name] if recodes or column.equals(values) else []
+
+
+def _event_columns(frame: pd.DataFrame, event: Any) -> list[str]:
+    """Return the columns that say who had an event, which belong to the response."""
+    if isinstance(event, np.ndarray | list):
+        return [name for name in frame if np.array_equal(frame[name].dropna(), event)]
+    return _own_columns(frame, event)
+
+
+def _copies(columns: dict[str, pd.Series]) -> np.ndarray | None:
+    """Return how often each row stands in the long form, or None if each does once."""
+    given = [numeric(role, columns[role]) for role in ("weights", "trials") if role in columns]
+    whole = [v for v in given if np.isfinite(v).all() and (v > 0).all() and (v % 1 == 0).all()]
+    copies = np.prod(whole, axis=0)
+    if (copies == 1).all():
+        return None
+    return np.ceil(copies * min(1, MAX_LONG_FORM / copies.sum())).astype(int)
+
+
+def from_formula(
+    formula: str, data: Any, scope: Mapping[str, Any], extras: dict[str, Any], missing: str
+) -> Dataset:
+    """Read a formula, which may use the caller's variables in ``scope``.
+
+    ``extras`` maps roles such as "weights" to column names or arrays.
+    """
     from fatso_pm.design.formula import FormulaReader  # formulaic is slow to import
 
     frame = as_frame(data)
-    reader = FormulaReader(formula, frame, [v for v in extras.values() if isinstance(v, str)])
+    reserved = [value for value in extras.values() if isinstance(value, str)]
+    reader = FormulaReader(
+        formula, frame, scope, reserved, _event_columns(frame, extras.get("event"))
+    )
     columns = {name: vector(name, value, frame, frame.index) for name, value in extras.items()}
     absent = _absent(reader.columns) | _absent(columns)
     keep = complete_rows(absent, frame.index, one_of("missing", missing, ["raise", "drop"]))
-    y, X, encoder, intercept, terms = reader.read(keep)
+    # A row that counts for nothing must not bring a level or move a knot.
+    for role in columns.keys() & {"weights", "trials"}:
+        counted = keep & (numeric(role, columns[role]) != 0)
+        keep = counted if counted.any() else keep
+    columns = _select(columns, keep)
+    y, X, encoder, intercept = reader.read(keep, _copies(columns))
     require_unique("the model's columns", encoder.names)
-    return Dataset(X, y, _select(columns, keep), encoder, intercept, keep, terms, frame.index)
+    return Dataset(X, y, columns, encoder, intercept, keep, encoder.terms, frame.index)
 
 
 def _names(names: Any, own: Any, p: int) -> list[str]:
@@ -122,7 +175,12 @@ def from_arrays(
     """Read an array, a frame or a sparse matrix. Columns named by ``extras`` are not predictors."""
     frame = as_frame(X) if _is_frame(X) else None
     if frame is not None:
-        X = frame.drop(columns=[v for v in extras.values() if isinstance(v, str)], errors="ignore")
+        named = [value for value in (y, *extras.values()) if isinstance(value, str)]
+        X = frame.drop(columns=named, errors="ignore")
+        if copies := _own_columns(X, y) + _event_columns(X, extras.get("event")):
+            raise ValueError(
+                f"The response cannot be a predictor too: drop {listing(copies)} from X."
+            )
     own, X = getattr(X, "columns", None), _as_matrix(X)
     names = _names(names, own, X.shape[1])
     if intercept and INTERCEPT in names:
@@ -141,13 +199,14 @@ def from_arrays(
 
 def from_estimate(coef: Any, cov: Any, names: Any) -> Dataset:
     """Write ``(b - coef)' inv(cov) (b - coef) / 2`` as least squares with unit noise."""
+    coef = pd.Series(coef) if isinstance(coef, Mapping) else coef
     own: Any = coef.index if isinstance(coef, pd.Series) else getattr(cov, "columns", None)
     if isinstance(coef, pd.Series) and isinstance(cov, pd.DataFrame):
         if absent := [name for name in own if name not in cov.index or name not in cov.columns]:
             raise ValueError(f"cov lacks the rows or columns {listing(absent)}.")
         cov = cov.loc[own, own]
-    coef = np.atleast_1d(np.array(coef, dtype=float))
-    cov = np.atleast_2d(np.array(cov, dtype=float))
+    coef = np.atleast_1d(floats(coef))
+    cov = np.atleast_2d(floats(cov))
     if coef.ndim != 1 or cov.shape != (len(coef),) * 2:
         raise ValueError(f"cov must be square and match coef; got {cov.shape} and {coef.shape}.")
     if not (np.isfinite(coef).all() and np.isfinite(cov).all()):

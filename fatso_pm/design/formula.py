@@ -1,6 +1,6 @@
-"""Formulas, read by formulaic, with guards where it would guess."""
+"""Read a formula against a frame, and build its columns again for new data."""
 
-import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,30 +8,35 @@ import formulaic
 import numpy as np
 import pandas as pd
 from formulaic.errors import FormulaicError
-from scipy import sparse
+from formulaic.parser.algos import tokenize
+from formulaic.parser.types import Factor as Symbol
+from formulaic.parser.types import Term as Product
 
-from fatso_pm.constraints.labels import INTERCEPT, Selection
+from fatso_pm.constraints.labels import INTERCEPT
+from fatso_pm.design.expressions import Categories, Expression
 from fatso_pm.design.frames import (
+    aligned,
     as_frame,
     check_predictor,
     complete_rows,
-    merely_sorted,
     numeric,
     plain,
 )
-from fatso_pm.errors import listing, unknown
-
-# Names within a call such as scale(x), which formulaic's own list of variables leaves out.
-_NAME = re.compile(
-    r"""`([^`]+)` | Q\(['"](.+?)['"]\) | '[^']*' | "[^"]*"
-      | (?<![\w.])([^\W\d]\w*)\b(?!\s*(?:\(|=[^=]))""",
-    re.VERBOSE,
-)
+from fatso_pm.design.predictors import Factor, Predictor, evaluated, read_predictor, unseen
+from fatso_pm.design.stored import encoder_of_release
+from fatso_pm.design.terms import Term, design, terms_of
+from fatso_pm.errors import OWN_MODEL, listing
 
 
 def _parse(formula: str, columns: list[str]) -> Any:
-    context = {"__formulaic_variables_available__": columns}
+    """Parse a formula in which ``.`` stands for these columns."""
     try:
+        if any(t.kind.value == "operator" and "|" in t.token for t in tokenize(formula)):
+            raise ValueError(
+                "Random effects such as (1|g) are not supported. Add the factor itself, whose "
+                f"levels the prior shrinks. {OWN_MODEL}"
+            )
+        context = {"__formulaic_variables_available__": columns}
         parsed = formulaic.Formula.from_spec(formula, context=context)
     except (FormulaicError, SyntaxError) as error:
         raise ValueError(
@@ -43,164 +48,162 @@ def _parse(formula: str, columns: list[str]) -> Any:
     return parsed
 
 
-def _variables(side: Any, frame: pd.DataFrame) -> list[str]:
-    """List the columns that one side of a formula reads."""
-    names: dict[str, None] = {}
-    for factor in (factor for term in side for factor in term.factors):
-        if factor.eval_method.value == "lookup":
-            names[factor.expr] = None
-        elif factor.eval_method.value == "python":
-            found = ("".join(groups) for groups in _NAME.findall(factor.expr))
-            names |= {name: None for name in found if name in frame.columns}
-    for name in names:
-        if name not in frame.columns:
-            raise unknown("column", name, frame.columns)
-    return list(names)
+def _symbols(side: Any) -> dict[str, Any]:
+    """Return what one side of a formula computes, without its plain numbers."""
+    symbols = (symbol for term in side for symbol in term.factors)
+    return {symbol.expr: symbol for symbol in symbols if symbol.eval_method.value != "literal"}
 
 
-def _evaluate(spec: Any, frame: pd.DataFrame) -> Any:
-    try:
-        with np.errstate(all="ignore"):
-            return spec.get_model_matrix(frame, context={}, na_action="ignore")
-    except FormulaicError as error:
-        raise ValueError(f"Cannot evaluate the formula: {error}") from None
+def _own_type(given: pd.Series, column: pd.Series) -> pd.Series:
+    """Return a complete, plain ``column`` as integers or bools if it was ``given`` as those."""
+    kind = pd.api.types.infer_dtype(given)
+    if kind == "integer":
+        return pd.Series(np.array(given.tolist()))  # floats would merge long codes
+    return column.astype(bool) if kind == "boolean" else column
 
 
-@dataclass(frozen=True)
+def _like_training(name: str, given: pd.Series, dtype: Any) -> pd.Series:
+    """Give a column of new data the type that it had in training, where its values allow."""
+    column = plain(given)
+    if isinstance(dtype, pd.CategoricalDtype):
+        known = set(dtype.categories)
+        if new := [value for value in column.unique() if value not in known]:
+            raise unseen(name, new, dtype.categories)
+        return column.astype(object).astype(dtype)
+    if dtype.kind not in "iufb":
+        return column.astype(object) if isinstance(column.dtype, pd.CategoricalDtype) else column
+    numbers = pd.Series(numeric(name, column))
+    with np.errstate(invalid="ignore"):
+        cast = numbers.to_numpy().astype(dtype)
+    if dtype.kind in "iu" and given.dtype.kind in "iu":
+        return _own_type(given, numbers)
+    return pd.Series(cast) if (cast == numbers).all() else numbers
+
+
+@dataclass(frozen=True, eq=False)
 class FormulaEncoder:
-    """Builds the fitted columns from new data."""
+    """Builds the columns of the ``terms`` from data, whose own columns had these ``dtypes``."""
 
-    spec: Any
-    names: list[str]
-    variables: list[str]
-    numbers: list[str]
-    levels: dict[str, list]
+    terms: list[Term]
+    dtypes: dict[str, Any]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(encoder_of_release(state) if "spec" in state else state)
+
+    @property
+    def names(self) -> list[str]:
+        return [label for term in self.terms for label in term.labels]
 
     def encode(self, data: Any) -> np.ndarray:
+        predictors = {p.name: p for term in self.terms for p in term.predictors}
+        if entangled := [name for name, p in predictors.items() if not p.rowwise]:
+            raise ValueError(
+                f"{listing(entangled)} depends on more than each row's own values, so it has no "
+                "meaning at new rows. Compute it as a column of the data before fitting."
+            )
         source = as_frame(data)
-        if absent := [name for name in self.variables if name not in source.columns]:
+        if absent := [name for name in self.dtypes if name not in source.columns]:
             raise ValueError(f"The data lack the columns {listing(absent)}.")
-        frame = pd.DataFrame({n: plain(source[n]).reset_index(drop=True) for n in self.variables})
-        complete_rows({n: frame[n].isna().to_numpy() for n in frame}, source.index, "never")
-        for name in self.numbers:
-            frame[name] = numeric(name, frame[name])
-        for name, levels in self.levels.items():
-            if new := [value for value in frame[name].unique() if value not in levels]:
-                raise ValueError(
-                    f"Column {name!r} has levels that the model has not seen: {listing(new)}. "
-                    f"It knows {listing(levels)}."
-                )
-            frame[name] = pd.Categorical(frame[name].astype(object), categories=levels)
-        return _evaluate(self.spec, frame)[self.names].to_numpy(dtype=float)
+        given = {name: source[name].reset_index(drop=True) for name in self.dtypes}
+        complete_rows({n: plain(given[n]).isna().to_numpy() for n in given}, source.index, "never")
+        frame = pd.DataFrame({n: _like_training(n, given[n], self.dtypes[n]) for n in given})
+        values = {name: predictor.values(frame) for name, predictor in predictors.items()}
+        return design(self.terms, values, len(source))
 
 
 class FormulaReader:
-    """Reads a formula against a frame. ``reserved`` columns are not swept in by ``.``."""
+    """Reads a formula against a frame, and against the caller's variables in ``scope``.
 
-    def __init__(self, formula: str, frame: pd.DataFrame, reserved: list[str]) -> None:
+    ``.`` leaves out the response's columns, and the ``reserved`` ones. ``outcomes`` are columns
+    that belong to the response although the formula does not say so.
+    """
+
+    def __init__(
+        self,
+        formula: str,
+        frame: pd.DataFrame,
+        scope: Mapping[str, Any],
+        reserved: list[str],
+        outcomes: list[str],
+    ) -> None:
         if not isinstance(formula, str):
             raise TypeError(f"The formula must be a string such as 'y ~ .'; got {type(formula)}.")
-        self.parsed = _parse(formula, [name for name in frame.columns if name not in reserved])
-        named = _parse(formula, []).rhs if "." in formula else self.parsed.rhs
-        self.named = {factor.expr for term in named for factor in term.factors}
-        self.variables = _variables(self.parsed.rhs, frame)
-        responses = _variables(self.parsed.lhs, frame)
-        self.columns = {name: plain(frame[name]) for name in (*responses, *self.variables)}
-        self.frame = frame
-
-    def read(self, keep: np.ndarray) -> tuple[pd.Series, np.ndarray, FormulaEncoder, bool, dict]:
-        """Return the response, the columns, their encoder, the intercept flag and the terms."""
-        frame = pd.DataFrame(
-            {name: column[keep].reset_index(drop=True) for name, column in self.columns.items()}
-        )
-        for name in frame.select_dtypes("category"):
-            frame[name] = frame[name].cat.remove_unused_categories()
-        bare = {factor.expr for term in self.parsed.rhs for factor in term.factors}
-        for name in self.variables:
-            # Levels are spelled as in the data: C(year) gives C(year)[T.1990], not [T.1990.0].
-            if self.frame[name].dtype.kind in "iub" and any(
-                expr.startswith("C(") and name in expr for expr in bare
-            ):
-                frame[name] = frame[name].astype(
-                    bool if self.frame[name].dtype.kind == "b" else int
-                )
-            if name in bare:
-                check_predictor(name, frame[name], swept_in=name not in self.named)
-        if INTERCEPT in bare:
+        spelled = _parse(formula, [])
+        if len(responses := _symbols(spelled.lhs)) != 1:
+            raise ValueError(
+                f"The formula needs one response; got {listing(responses)}. Arithmetic on it goes "
+                "inside I(...)."
+            )
+        (response,) = responses.values()
+        self.response = Expression.parse(response, frame, scope)
+        left_out = {*reserved, *outcomes, *self.response.columns}
+        self.formula = _parse(formula, [name for name in frame if name not in left_out]).rhs
+        self.named = _symbols(spelled.rhs).keys()
+        self.expressions = [
+            Expression.parse(symbol, frame, scope) for symbol in _symbols(self.formula).values()
+        ]
+        self.variables = list({name: None for e in self.expressions for name in e.columns})
+        for outcome in (list(self.response.columns), outcomes):
+            if outcome and set(outcome) <= set(self.variables):
+                raise ValueError(f"The response cannot be a predictor too: see {listing(outcome)}.")
+        if any(expression.text == INTERCEPT for expression in self.expressions):
             raise ValueError(f"Rename the column {INTERCEPT!r}: the intercept has that name.")
+        self.given = {
+            name: frame[name] if name in frame else aligned(name, scope[name], frame, frame.index)
+            for name in (*self.response.columns, *self.variables)
+        }
+        self.columns = {name: plain(column) for name, column in self.given.items()}
 
-        matrix = _evaluate(self.parsed.rhs, frame)
-        spec = matrix.model_spec
-        names = [name for name in spec.column_names if name != INTERCEPT]
-        intercept = len(names) < len(spec.column_names)
-        levels: dict[str, list] = {}
-        terms: dict[str, Selection] = {}
-        for factor, state in spec.factor_contrasts.items():
-            source = [name for name in spec.factor_variables[factor] if name in frame.columns]
-            if len(source) == 1 and set(frame[source[0]].unique()) <= set(state.levels):
-                levels[str(source[0])] = list(state.levels)
-            if len(state.levels) < 2:
-                raise ValueError(
-                    f"{factor.expr!r} is constant: its only level is {state.levels[0]!r}."
-                )
-        place = {name: j for j, name in enumerate(names)}
-        for term, indices in spec.term_indices.items():
-            columns = [spec.column_names[i] for i in indices]
-            if columns not in ([str(term)], [INTERCEPT], []):
-                chosen = sparse.eye_array(len(names) + intercept, format="csr")
-                terms |= _term(term, spec, frame, columns, chosen[[place[c] for c in columns]])
-        numbers = [n for n in self.variables if frame[n].dtype.kind in "fi" and n not in levels]
-        encoder = FormulaEncoder(spec, names, self.variables, numbers, levels)
-        return self._response(frame), matrix[names].to_numpy(dtype=float), encoder, intercept, terms
+    def read(
+        self, keep: np.ndarray, copies: np.ndarray | None
+    ) -> tuple[pd.Series, np.ndarray, FormulaEncoder, bool]:
+        """Return the response, the columns, their encoder, and whether there is an intercept."""
+        frame = pd.DataFrame(
+            {
+                name: _own_type(self.given[name][keep], column[keep].reset_index(drop=True))
+                for name, column in self.columns.items()
+            },
+            pd.RangeIndex(keep.sum()),
+        )
+        predictors: dict[str, Predictor] = {}
+        values, examples = {}, {}
+        for expression in self.expressions:
+            name = expression.text
+            if expression.code is None:
+                check_predictor(name, plain(frame[name]), swept_in=name not in self.named)
+            learned = expression.learn(frame, copies)
+            predictors[name], values[name], examples[name] = read_predictor(learned, frame)
+        spec = self._structure(examples)
+        for name, predictor in predictors.items():
+            if isinstance(predictor, Factor) and name in spec.encoder_state:
+                predictors[name] = predictor.coded(spec)
+        terms = terms_of(spec, predictors)
+        encoder = FormulaEncoder(terms, {name: frame[name].dtype for name in self.variables})
+        intercept = len(encoder.names) < len(spec.column_names)
+        return self._response(frame, copies), design(terms, values, len(frame)), encoder, intercept
 
-    def _response(self, frame: pd.DataFrame) -> pd.Series:
-        name = str(self.parsed.lhs[0].factors[0].expr) if len(self.parsed.lhs) else ""
-        if len(self.parsed.lhs) == 1 and name in frame.columns:
-            return frame[name]
-        response = _evaluate(self.parsed.lhs, frame)
-        if response.shape[1] != 1:
-            raise ValueError(f"The formula needs one response; got {listing(response.columns)}.")
-        return plain(response.iloc[:, 0]).rename(name)
+    def _structure(self, examples: dict[str, Any]) -> Any:
+        """Let formulaic choose the contrasts and name the columns, from one row of examples."""
 
+        def looked_up(symbol: Any) -> Any:
+            return Symbol(symbol.expr, eval_method="lookup") if symbol.expr in examples else symbol
 
-def _spline(name: str, state: dict, columns: list[str], rows: Any) -> Selection:
-    """Give a B-spline's control points, whose order and curvature the curve inherits.
+        terms = [Product(map(looked_up, term.factors)) for term in self.formula]
+        try:
+            matrix = formulaic.Formula(terms, _ordering="none").get_model_matrix(
+                pd.DataFrame(index=[0]), context=examples, na_action="ignore"
+            )
+        except (FormulaicError, ValueError) as error:
+            raise ValueError(f"Cannot code the formula's factors: {error}") from None
+        return matrix.model_spec
 
-    A basis function that the intercept replaces takes part as 0, like a reference level.
-    """
-    knots = np.array(state["knots"])
-    degree = max(1, int((knots == knots[0]).sum()) - 1)
-    at = np.convolve(knots[1:-1], np.ones(degree) / degree, "valid")
-    if len(at) != len(columns) + 1:
-        return Selection(rows, columns, at=at if len(at) == len(columns) else None)
-    rows = sparse.vstack([sparse.csr_array((1, rows.shape[1])), rows], format="csr")
-    return Selection(rows, [f"{name}[0]", *columns], at=at)
-
-
-def _term(term: Any, spec: Any, frame: pd.DataFrame, columns: list[str], rows: Any) -> dict:
-    """Describe a term under each name that a rule may call it by."""
-    factor = term.factors[0]
-    if len(term.factors) == 1 and factor.expr.startswith("bs("):
-        return {str(term): _spline(factor.expr, spec.transform_state[factor.expr], columns, rows)}
-    if len(term.factors) > 1 or factor not in spec.factor_contrasts:
-        return {str(term): Selection(rows, columns)}
-    state = spec.factor_contrasts[factor]
-    coding = state.get_coding_matrix(reduced_rank=len(columns) < len(state.levels))
-    coding = sparse.csr_array(np.asarray(coding, dtype=float))
-    levels = [str(level) for level in state.levels]
-    labels = [
-        columns[row.argmax()]
-        if row.sum() == 1 == np.count_nonzero(row)
-        else f"{factor.expr}[{level}]"
-        for row, level in zip(coding.toarray(), levels, strict=True)
-    ]
-    source = [str(name) for name in spec.factor_variables[factor] if name in frame.columns]
-    undeclared = (
-        source[0] if merely_sorted(frame[source[0]]) and "levels" not in factor.expr else None
-    )
-    places = pd.Index(list(state.levels))
-    numbered = places.dtype.kind in "if" and places.is_monotonic_increasing
-    at = places.to_numpy(float) if numbered else None
-    selection = Selection(coding @ rows, labels, levels, undeclared, at)
-    aliases = [name for name in source if len(source) == 1 and name not in spec.column_names]
-    return dict.fromkeys([factor.expr, *aliases], selection)
+    def _response(self, frame: pd.DataFrame, copies: np.ndarray | None) -> pd.Series:
+        name = self.response.text
+        value = evaluated(self.response.learn(frame, copies), frame)
+        if isinstance(value, dict):
+            if len(value) != 1:
+                raise ValueError(f"The formula needs one response; {name!r} has {len(value)}.")
+            (value,) = value.values()
+        if isinstance(value, Categories):
+            value = value.data if value.levels is None else pd.Categorical(value.data, value.levels)
+        return plain(pd.Series(value)).rename(name)

@@ -112,13 +112,24 @@ def check_predictor(name: str, column: pd.Series, *, swept_in: bool) -> None:
             )
         )
     if column.dtype == object:
-        levels = pd.Series(column.unique(), dtype=object).map(str)
-        twins = levels[levels.str.normalize("NFKC").str.strip().duplicated(keep=False)]
-        if len(twins):
-            raise ValueError(
-                f"Column {name!r} spells one level in several ways: {listing(twins)}. Clean it, "
-                f"as with .str.strip(), or write C({spelled}) to keep them apart."
-            )
+        require_distinct(name, column.unique(), f"or write C({spelled}) to keep them apart")
+
+
+def require_distinct(name: str, levels: Any, way_out: str) -> None:
+    """Refuse levels that differ only by spaces, by Unicode's forms or by letter case."""
+    levels = pd.Series(levels, dtype=object).map(str)
+    tidy = levels.str.normalize("NFKC").str.strip()
+    if len(twins := levels[tidy.duplicated(keep=False)]):
+        raise ValueError(
+            f"Column {name!r} spells one level in several ways: {listing(twins)}. Clean it, "
+            f"as with .str.strip(), {way_out}."
+        )
+    if len(twins := levels[tidy.str.casefold().duplicated(keep=False)]):
+        raise ValueError(
+            f"Column {name!r} has levels that differ only by letter case: {listing(twins)}. "
+            "If they are one level, clean it with .str.lower(). If they differ, as genotypes do, "
+            f"make the column categorical, {way_out}."
+        )
 
 
 def numeric(name: str, column: pd.Series) -> np.ndarray:
@@ -133,7 +144,7 @@ def numeric(name: str, column: pd.Series) -> np.ndarray:
     return column.to_numpy(dtype=float)
 
 
-def vector(name: str, value: Any, frame: pd.DataFrame | None, index: pd.Index) -> pd.Series:
+def aligned(name: str, value: Any, frame: pd.DataFrame | None, index: pd.Index) -> pd.Series:
     """Return one value for each row, from a column's name, a Series or an array."""
     if isinstance(value, str):
         if frame is None or value not in frame.columns:
@@ -144,6 +155,8 @@ def vector(name: str, value: Any, frame: pd.DataFrame | None, index: pd.Index) -
     if isinstance(value, pd.DataFrame) and value.shape[1] == 1:
         value = value.iloc[:, 0]
     if not isinstance(value, pd.Series | pd.Categorical):
+        if np.ma.isMaskedArray(value):
+            value = np.ma.filled(value.astype(object), np.nan)
         value = np.asarray(value)
         value = np.full(len(index), value) if value.ndim == 0 and name != "y" else value
         value = value[:, 0] if value.shape[1:] == (1,) else value
@@ -159,7 +172,12 @@ def vector(name: str, value: Any, frame: pd.DataFrame | None, index: pd.Index) -
                 f"The index of {name} does not match the data's. Align them, or pass "
                 f"{name}.to_numpy() to match rows by position."
             )
-    return plain(pd.Series(value).reset_index(drop=True))
+    return pd.Series(value).reset_index(drop=True)
+
+
+def vector(name: str, value: Any, frame: pd.DataFrame | None, index: pd.Index) -> pd.Series:
+    """Return the `aligned` values as a `plain` column."""
+    return plain(aligned(name, value, frame, index))
 
 
 def complete_rows(missing: dict[str, np.ndarray], index: pd.Index, policy: str) -> np.ndarray:

@@ -1,8 +1,9 @@
 """Likelihoods for `Regression`. ``trials`` and ``event`` are column names or arrays."""
 
+import difflib
 from typing import Any
 
-from fatso_pm.errors import number, one_of
+from fatso_pm.errors import OWN_MODEL, listing, number, one_of, unknown
 from fatso_pm.families.base import Family
 from fatso_pm.families.glm import LINKS, Binomial, Gaussian, Poisson
 from fatso_pm.families.quantiles import Quantile
@@ -52,13 +53,37 @@ def quantile(q: float = 0.5) -> Family:
     return Quantile(number("q", q, 0, 1))
 
 
+# Other packages' names for families that are here, and the way to them.
+_SPELLINGS = {
+    **dict.fromkeys(["normal", "linear", "ols"], 'family="gaussian"'),
+    **dict.fromkeys(["bernoulli", "binary", "logistic", "logit"], 'family="binomial"'),
+    **{link: f"families.binomial(link={link!r})" for link in ("probit", "cloglog")},
+    **dict.fromkeys(["cox", "coxph", "survival"], "families.cox(event=...)"),
+    "median": "families.quantile(0.5)",
+    "lognormal": 'family="gaussian", with log(y) as the response',
+}
+TYPO = 0.8  # the likeness from which a name of about the right length counts as a slip
+
+
 def as_family(family: Any) -> Family:
     """Accept a family, or the name of one that needs no arguments."""
     if isinstance(family, Family):
         return family
-    if family == "cox":
-        raise ValueError("The Cox family needs its events: pass families.cox(event=...).")
     makers: dict[str, Any] = {
         make.__name__: make for make in (gaussian, binomial, poisson, quantile)
     }
-    return makers[one_of("family", family, [*makers, "cox"])]()
+    if not isinstance(family, str):
+        raise TypeError(
+            f"family must be a name such as 'binomial', or come from fatso_pm.families, as in "
+            f"families.quantile(0.9); got {family!r}."
+        )
+    if family in makers:
+        return makers[family]()
+    if family.lower() in _SPELLINGS:
+        raise ValueError(f"For the family {family!r}, pass {_SPELLINGS[family.lower()]}.")
+    for name in difflib.get_close_matches(family.lower(), makers, 1, TYPO):
+        if name[0] == family[0].lower() and abs(len(name) - len(family)) <= 1:
+            raise unknown("family", family, [name])
+    raise ValueError(
+        f"Regression has no family {family!r}; it has {listing([*makers, 'cox'])}. {OWN_MODEL}"
+    )

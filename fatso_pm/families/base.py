@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fatso_pm.design.frames import numeric
+from fatso_pm.design.frames import numeric, require_distinct
 from fatso_pm.errors import listing
 
 MAX_COUNT = 2**53  # beyond it, floating point cannot count by ones
@@ -86,6 +86,8 @@ def indicator(name: str, column: pd.Series, advice: str) -> tuple[np.ndarray, An
     labels = list(pd.Categorical(column).remove_unused_categories().categories)
     if set(labels) <= {0, 1}:
         return np.array(column == 1, dtype=float), 1
+    if column.dtype == object:
+        require_distinct(name, labels, "or code it as 0 and 1")
     measured = any(isinstance(label, Real) and label % 1 != 0 for label in labels)
     if len(labels) != 2 or measured:
         raise ValueError(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from fatso_pm.errors import ConvergenceError, NoModeError, one_of
+from fatso_pm.errors import ConvergenceError, NoModeError, floats, one_of
 from fatso_pm.priors import Prior
 from fatso_pm.problem import Problem
 from fatso_pm.results import Fit
@@ -63,7 +63,7 @@ def grid(finder: ModeFinder, over: str, values: Any) -> np.ndarray:
     prior = finder.problem.prior
     _require_tunable(prior, over)
     if values is not None:
-        values = np.atleast_1d(np.array(values, dtype=float))
+        values = np.atleast_1d(floats(values))
         if values.ndim != 1 or not len(values):
             raise ValueError("values must be a list of at least one number.")
         return values

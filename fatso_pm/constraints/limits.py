@@ -1,0 +1,74 @@
+"""The numbers in a rule, which go by their labels where they have any."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fatso_pm.constraints.labels import Selection, require_unique
+from fatso_pm.errors import floats, listing, unknown
+
+
+def labelled(values: Any) -> Any:
+    """Return numbers as an array, or as a Series if they carry labels."""
+    if isinstance(values, Mapping | pd.Series):
+        return pd.Series(values, dtype=float, copy=True)
+    return floats(values)
+
+
+def read_ends(lower: Any, upper: Any) -> tuple[Any, Any]:
+    """Check a lower and an upper bound, of which one may be None."""
+    if any(hasattr(end, "owner") and not isinstance(end, pd.Series) for end in (lower, upper)):
+        raise TypeError("Bounds must be fixed numbers, not pm.Data or random variables.")
+    low = labelled(-np.inf if lower is None else lower)
+    high = labelled(np.inf if upper is None else upper)
+    if not ((low < np.inf).all() and (high > -np.inf).all()):
+        raise ValueError(f"Bounds must be numbers that can be met; got {lower!r} and {upper!r}.")
+    if np.isinf(low).all() and np.isinf(high).all():
+        raise ValueError("Give a finite lower or upper bound.")
+    return low, high
+
+
+def by_label(text: str, values: Any, chosen: Selection, unlisted: float | None = None) -> Any:
+    """Put labelled numbers in the order of a selection; ``unlisted`` fills in for any left out."""
+    if not isinstance(values, pd.Series):
+        return values
+    places = [chosen.named(label) for label in values.index]
+    if None in places and values.index.equals(pd.RangeIndex(len(chosen))):
+        return values.to_numpy()  # pandas' own numbering, which labels nothing
+    for label, place in zip(values.index, places, strict=True):
+        if place is None:
+            raise unknown(f"label in {text}:", label, chosen.labels)
+    require_unique(text, [chosen.labels[place] for place in places if place is not None])
+    absent = [label for i, label in enumerate(chosen.labels) if i not in places]
+    if absent and unlisted is None:
+        raise ValueError(f"{text} has no number for {listing(absent)}.")
+    ordered = np.full(len(chosen), unlisted, dtype=float)
+    ordered[np.array(places, dtype=int)] = values
+    return ordered
+
+
+def by_row(table: Any, *ends: Any) -> list[np.ndarray]:
+    """Put bounds in a Series in the order of a frame's rows."""
+    index = table.index if isinstance(table, pd.DataFrame) else None
+    return [
+        floats(end if index is None or not isinstance(end, pd.Series) else _aligned(end, index))
+        for end in ends
+    ]
+
+
+def _aligned(end: pd.Series, index: pd.Index) -> pd.Series:
+    if end.index.equals(index):
+        return end
+    if not end.index.is_unique or not index.isin(end.index).all():
+        raise ValueError("The index of the bounds does not match the rows'. Align them.")
+    return end.loc[index]
+
+
+def sized(text: str, rows: int, *ends: np.ndarray) -> list[np.ndarray]:
+    """Give each bound one number for each row."""
+    for end in ends:
+        if end.shape not in ((), (1,), (rows,)):
+            raise ValueError(f"{text} has {rows} rows, but a bound has the shape {end.shape}.")
+    return [np.broadcast_to(end, rows) for end in ends]

@@ -1,0 +1,205 @@
+"""What a rule on a term means: the fitted function, wherever the model predicts.
+
+Every value that a factor, a spline or an indicator can take is a weighted average of a few
+corners: its levels, its control points, or 0 and 1. The fit is linear in each predictor's columns.
+So a shape in one predictor holds everywhere if it holds at each combination of the others' corners.
+"""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+from scipy import sparse
+
+from fatso_pm.constraints.labels import Selection, Shape, TermView
+from fatso_pm.design.predictors import Factor, Numeric, Predictor, Spline
+from fatso_pm.design.terms import Block, Term
+from fatso_pm.errors import listing
+
+MAX_CURVES = 2000
+# The highest degree at which a polynomial that continues the spline keeps the shape.
+_EXTENDS = {Shape.BOUNDS: 0, Shape.ORDER: 1, Shape.CURVATURE: 2}
+
+
+def _corners(predictor: Predictor, reduced: bool) -> sparse.csr_array:
+    """Return the predictor's columns at each of its corners."""
+    if isinstance(predictor, Factor):
+        return predictor.codings[reduced]
+    if isinstance(predictor, Spline):
+        points = sparse.eye_array(predictor.size, format="csr")
+        return points[:, 1:] if reduced or not predictor.first_column else points
+    return sparse.csr_array([[0.0], [1.0]])
+
+
+def _corner_names(predictor: Predictor) -> list[str]:
+    if isinstance(predictor, Factor):
+        return [str(level) for level in predictor.levels]
+    return [str(i) for i in range(predictor.size if isinstance(predictor, Spline) else 2)]
+
+
+def _at_corners(block: Block, chosen: dict[Predictor, int]) -> sparse.csr_array:
+    """Return a block's columns at the ``chosen`` corners, and at every corner of the rest."""
+    product = sparse.csr_array([[block.scale]])
+    for predictor, reduced in zip(block.predictors, block.reduced, strict=True):
+        corners = _corners(predictor, reduced)
+        rows = corners[[chosen[predictor]]] if predictor in chosen else corners
+        product = sparse.kron(rows, product, format="csr")
+    product.eliminate_zeros()
+    return product
+
+
+def _why_not(predictor: Predictor, shape: Shape) -> str | None:
+    """Say why a shape at a predictor's corners need not hold between and beyond them."""
+    name = repr(predictor.name)
+    if isinstance(predictor, Factor):
+        return None
+    if not isinstance(predictor, Spline):
+        return f"the coefficients of {name} do not settle its shape. Use a spline, bs(...)"
+    if shape is Shape.CURVATURE and not predictor.continuous:
+        return (
+            f"{name} can jump. Use a degree of 1 or more, and repeat no knot more often than that"
+        )
+    holds = {
+        "clip": shape is not Shape.CURVATURE,
+        "zero": False,
+        "extend": predictor.degree <= _EXTENDS[shape],
+    }
+    if holds.get(predictor.extrapolation, True):
+        return None
+    return (
+        f"past its bounds, {name} would lose it. In place of the extrapolation, give bs a "
+        "lower_bound and an upper_bound that span where you will predict"
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class _View:
+    """A term, or a predictor that occurs in interactions only, among the model's ``terms``."""
+
+    name: str
+    predictors: tuple[Predictor, ...]
+    term: Term | None
+    terms: list[Term]
+    size: int
+
+    def _refuse(self, shape: Shape, reason: str) -> ValueError:
+        return ValueError(
+            f"The {shape.value} of {self.name!r} cannot be held for the fitted function: {reason}. "
+            "For a rule on the coefficients alone, list their labels."
+        )
+
+    def _curve(self, axis: Predictor, terms: list[Term], chosen: dict[Predictor, int]) -> Selection:
+        """Return what the terms add to the fit at each corner of ``axis``, the others chosen."""
+        names = _corner_names(axis)
+        matrix = sparse.csr_array((len(names), self.size))
+        for term in terms:
+            start = term.columns.start
+            for block in term.blocks:
+                rows = _at_corners(block, chosen)
+                if axis in block.predictors:
+                    matrix += rows @ sparse.eye_array(rows.shape[1], self.size, k=start)
+                start += rows.shape[1]
+        columns = {j: label for t in terms for j, label in zip(t.columns, t.labels, strict=True)}
+        where = ", ".join(f"{p.name}[{_corner_names(p)[i]}]" for p, i in chosen.items())
+        labels = []
+        for i, name in enumerate(names):
+            entries = slice(*matrix.indptr[i : i + 2])
+            if list(matrix.data[entries]) == [1] and not chosen:
+                labels.append(columns[matrix.indices[entries][0]])
+            else:
+                labels.append(f"{axis.name}[{name}]" + (f" at {where}" if where else ""))
+        assert isinstance(axis, Factor | Spline)
+        if isinstance(axis, Spline):
+            return Selection(matrix, labels, at=axis.positions, spline=True)
+        undeclared = None if axis.ordered else axis.name
+        return Selection(matrix, labels, axis.levels, undeclared, axis.positions)
+
+    def selection(self) -> Selection:
+        term = self.term
+        if term is None:
+            inside = [t.name for t in self.terms if self.predictors[0] in t.predictors]
+            raise ValueError(
+                f"{self.name!r} has no coefficients of its own: see {listing(inside)}."
+            )
+        if isinstance(term.predictors[0], Factor | Spline) and not term.is_interaction:
+            return self._curve(term.predictors[0], [term], {})
+        rows = sparse.eye_array(len(term.columns), self.size, k=term.columns.start, format="csr")
+        return Selection(rows, term.labels)
+
+    def _require_bounds(self) -> None:
+        """A term's coefficients bound it if it is a slope, or an average of them, or both."""
+        assert self.term is not None
+        for predictor in self.predictors:
+            is_slope = type(predictor) is Numeric and predictor.width == 1
+            if not is_slope and (reason := _why_not(predictor, Shape.BOUNDS)):
+                raise self._refuse(Shape.BOUNDS, reason)
+        if self.term.is_interaction:
+            if any((_at_corners(block, {}).data < 0).any() for block in self.term.blocks):
+                raise self._refuse(Shape.BOUNDS, "its contrasts have both signs. Use treatments")
+
+    def _axis(self, shape: Shape) -> Predictor:
+        splines = [p for p in self.predictors if isinstance(p, Spline)]
+        if len(self.predictors) > 1 and len(splines) != 1:
+            names = listing(p.name for p in self.predictors)
+            raise self._refuse(shape, f"it could run along any of {names}. Name one of them")
+        return (splines or self.predictors)[0]
+
+    def curves(self, shape: Shape) -> list[Selection]:
+        if shape is Shape.BOUNDS:
+            chosen = self.selection()
+            self._require_bounds()
+            return [chosen]
+        axis = self._axis(shape)
+        if reason := _why_not(axis, shape):
+            raise self._refuse(shape, reason)
+        others = {p: None for term in self.terms for p in term.predictors if p is not axis}
+        read = axis.expression.columns.keys()
+        rivals = [p for p in others if read & p.expression.columns.keys()]
+        if read and read <= {name for p in rivals for name in p.expression.columns}:
+            raise self._refuse(
+                shape,
+                f"{listing(read)} also enters through {listing(p.name for p in rivals)}. Leave "
+                "that out, or compute it as a column of its own",
+            )
+        terms = [term for term in self.terms if axis in term.predictors]
+        partners = [p for p in others if any(p in term.predictors for term in terms)]
+        for partner in partners:
+            if isinstance(partner, Spline) and (reason := _why_not(partner, Shape.BOUNDS)):
+                raise self._refuse(shape, reason)
+            if not isinstance(partner, Factor | Spline) and not partner.indicator:
+                raise self._refuse(
+                    shape,
+                    f"it changes without limit with {partner.name!r}. Write that as a factor, or "
+                    "as bs(..., degree=1), which is a line over the range of the data",
+                )
+        sizes = [len(_corner_names(partner)) for partner in partners]
+        if math.prod(sizes) > MAX_CURVES:
+            limit = f"it has {math.prod(sizes):,} curves, and the limit is {MAX_CURVES:,}"
+            raise self._refuse(shape, limit)
+        return [
+            self._curve(axis, terms, dict(zip(partners, corners, strict=True)))
+            for corners in itertools.product(*map(range, sizes))
+        ]
+
+
+def term_views(terms: list[Term], size: int) -> dict[str, TermView]:
+    """Return each term under every name that a rule may call it by, for ``size`` coefficients."""
+    views: dict[str, _View] = {}
+    for predictor in (p for term in terms for p in term.predictors):
+        if isinstance(predictor, Factor | Spline):
+            views[predictor.name] = _View(predictor.name, (predictor,), None, terms, size)
+    for term in terms:
+        if term.labels and term.labels != [term.name]:
+            view = _View(term.name, term.predictors, term, terms, size)
+            names = [p.name for p in term.predictors]
+            views |= {":".join(order): view for order in (names, names[::-1])}
+    # A factor also goes by the name of its column, unless that name means something else too.
+    by_column: dict[str, list[_View]] = {}
+    for view in views.values():
+        first = view.predictors[0]
+        if len(view.predictors) == 1 == len(first.expression.columns) and isinstance(first, Factor):
+            (column,) = first.expression.columns
+            by_column.setdefault(column, []).append(view)
+    taken = {*views, *(label for term in terms for label in term.labels)}
+    aliases = {name: same[0] for name, same in by_column.items() if len(same) == 1}
+    return {**views, **{name: view for name, view in aliases.items() if name not in taken}}

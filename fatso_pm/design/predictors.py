@@ -1,0 +1,240 @@
+"""What a formula multiplies together: numbers, factors and splines."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from formulaic import FactorValues, ModelSpec
+from formulaic.transforms import C
+from formulaic.utils.cast import as_columns
+from scipy import sparse
+
+from fatso_pm.design.expressions import Categories, Expression
+from fatso_pm.design.frames import is_date, merely_sorted, numeric, plain
+from fatso_pm.design.splines import SplineBasis
+from fatso_pm.errors import listing
+
+# A row computed alone may differ by this share of the column's size, through rounding.
+ROUNDING = 1e-9
+
+
+def _series(expression: Expression, value: Any, rows: int) -> pd.Series:
+    if np.shape(value) != (rows,):
+        raise ValueError(
+            f"{expression.text!r} must give one value for each of {rows} rows; got the shape "
+            f"{np.shape(value)}."
+        )
+    if isinstance(value, pd.Series) and pd.RangeIndex(rows).isin(value.index).all():
+        value = value.loc[range(rows)]  # as pandas would, after a sort or a groupby
+    return pd.Series(value, name=expression.text).reset_index(drop=True)
+
+
+def evaluated(expression: Expression, frame: pd.DataFrame) -> Any:
+    """Return `Categories` of a Series, a Series of numbers, or formulaic's dict of columns."""
+    value = expression.evaluate(frame)
+    if isinstance(value, Categories):
+        return value._replace(data=_series(expression, value.data, len(frame)))
+    if isinstance(value, FactorValues) and (encode := value.__formulaic_metadata__.encoder):
+        value = encode(value, False, [], {}, ModelSpec(formula=[], output="pandas"))
+        value = FactorValues(value, spans_intercept=False, encoded=False, kind="numerical")
+    value = as_columns(value)
+    if isinstance(value, dict):
+        return value
+    column = plain(_series(expression, getattr(value, "__wrapped__", value), len(frame)))
+    return column if column.dtype == float or is_date(column) else Categories(column)
+
+
+def _numbers(expression: Expression, value: Any, rows: int) -> np.ndarray:
+    value = value.data if isinstance(value, Categories) else value
+    columns = value.values() if isinstance(value, dict) else [value]
+    series = (_series(expression, getattr(v, "__wrapped__", v), rows) for v in columns)
+    return np.column_stack([numeric(expression.text, column) for column in series])
+
+
+@dataclass(frozen=True, eq=False)
+class Numeric:
+    """One or more columns of numbers.
+
+    ``rowwise`` says whether each row's value comes from that row alone, ``width`` counts the
+    columns, and ``indicator`` says whether there is only one, of zeros and ones.
+    """
+
+    expression: Expression
+    rowwise: bool = True
+    width: int = 1
+    indicator: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.expression.text
+
+    def values(self, frame: pd.DataFrame) -> np.ndarray:
+        """Return a row for each row of the frame."""
+        return _numbers(self.expression, evaluated(self.expression, frame), len(frame))
+
+    def basis(self, values: np.ndarray, reduced: bool) -> np.ndarray:
+        """Return the columns, ``reduced`` by the one that other terms stand in for."""
+        return values[:, 1:] if reduced else values
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Spline(Numeric):
+    """A B-spline. Its coefficients are control points, whose order and curvature it inherits.
+
+    Without ``first_column``, the first control point is 0, like a reference level.
+    """
+
+    knots: np.ndarray
+    degree: int
+    extrapolation: str
+    first_column: bool
+
+    @property
+    def size(self) -> int:
+        """The number of control points."""
+        return len(self.knots) - self.degree - 1
+
+    @property
+    def continuous(self) -> bool:
+        repeats = np.unique(self.knots, return_counts=True)[1][1:-1]
+        return bool(self.degree > 0 and repeats.max(initial=0) <= self.degree)
+
+    @property
+    def positions(self) -> np.ndarray:
+        """Where the control points stand: Greville's averages of the knots."""
+        width = max(self.degree, 1)
+        return np.convolve(self.knots[1:], np.ones(width) / width, "valid")[: self.size]
+
+
+@dataclass(frozen=True, eq=False)
+class Factor:
+    """Categories. ``levels`` are those that occur, in the order of the ``declared`` ones.
+
+    ``ordered`` is false if that order is only the alphabet's. ``codings`` holds the columns of
+    each level, in full and reduced by one.
+    """
+
+    expression: Expression
+    levels: list
+    declared: list
+    ordered: bool
+    rowwise: bool = True
+    codings: tuple[sparse.csr_array, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.expression.text
+
+    @property
+    def positions(self) -> np.ndarray:
+        """Where the levels stand: at their values if those are numbers, or else evenly."""
+        levels = pd.Index(self.levels)
+        if levels.dtype.kind in "iuf" and levels.is_monotonic_increasing:
+            return levels.to_numpy(float)
+        if levels.dtype.kind in "iuf" and levels.is_monotonic_decreasing:
+            return -levels.to_numpy(float)
+        return 1.0 * pd.Index(self.declared).get_indexer(levels)
+
+    def values(self, frame: pd.DataFrame) -> np.ndarray:
+        """Return the number of each row's level."""
+        value = evaluated(self.expression, frame)
+        column = value.data if isinstance(value, Categories) else value
+        codes, present = pd.factorize(column)
+        if (codes < 0).any():
+            raise ValueError(
+                f"The level of {self.name!r} is undefined in {(codes < 0).sum()} rows."
+            )
+        place = {level: i for i, level in enumerate(self.levels)}
+        if new := [level for level in present if level not in place]:
+            raise unseen(self.name, new, self.levels)
+        return np.array([place[level] for level in present])[codes]
+
+    def basis(self, values: np.ndarray, reduced: bool) -> np.ndarray:
+        return self.codings[reduced][values].toarray()
+
+    def coded(self, spec: ModelSpec) -> "Factor":
+        """Return the factor with the contrasts that formulaic chose for it."""
+        state = spec.encoder_state[self.name][1]["contrasts"]
+        matrices = (state.get_coding_matrix(reduced_rank=reduced) for reduced in (False, True))
+        return replace(
+            self, codings=tuple(sparse.csr_array(np.asarray(m, float)) for m in matrices)
+        )
+
+
+Predictor = Numeric | Factor
+
+
+def unseen(name: str, new: Any, known: Any) -> ValueError:
+    """Build the error for levels that no training row had."""
+    return ValueError(
+        f"{name!r} has levels that the model has not seen: {listing(new)}. "
+        f"It knows {listing(known)}."
+    )
+
+
+def _factor(expression: Expression, value: Categories, frame: pd.DataFrame) -> Factor:
+    column, name = value.data, expression.text
+    if not isinstance(column.dtype, pd.CategoricalDtype) and column.dtype.kind not in "iub":
+        column = plain(column)
+    whole = all(frame[source].dtype.kind in "iub" for source in expression.columns)
+    if whole and column.dtype == float and (column % 1 == 0).all() and column.abs().max() < 2**53:
+        column = column.astype(int)
+    given = value.levels is not None
+    declared = list(value.levels if given else pd.Categorical(column).categories)
+    present = set(column.dropna().unique())
+    if stray := present - set(declared):
+        raise ValueError(
+            f"{name!r} meets values outside its levels: {listing(sorted(stray, key=str))}."
+        )
+    levels = [level for level in dict.fromkeys(declared) if level in present]
+    if len(levels) == 1 and column.notna().all():
+        raise ValueError(f"{name!r} is constant: its only level is {listing(levels)}.")
+    return Factor(expression, levels, declared, ordered=given or not merely_sorted(column))
+
+
+def _is_rowwise(predictor: Predictor, frame: pd.DataFrame, values: np.ndarray) -> bool:
+    """Compute the extreme rows alone, and half the rows backwards, to see if they change."""
+    frame, n = frame[list(predictor.expression.columns)], len(frame)
+    singles = {0, n - 1}
+    for column in (*(frame[name] for name in frame), values.reshape(n, -1)[:, 0]):
+        ranks = pd.factorize(column, sort=True)[0]
+        singles |= {int(ranks.argmin()), int(ranks.argmax())}
+    tolerance = ROUNDING * np.abs(values).max(0)
+    with suppress(ValueError):
+        for rows in [np.array([row]) for row in singles] + [np.arange(n)[::-2]]:
+            alone = predictor.values(frame.iloc[rows].reset_index(drop=True))
+            if (
+                alone.shape != values[rows].shape
+                or not (abs(alone - values[rows]) <= tolerance).all()
+            ):
+                return False
+        return True
+    return False
+
+
+def read_predictor(
+    expression: Expression, frame: pd.DataFrame
+) -> tuple[Predictor, np.ndarray, Any]:
+    """Return the typed predictor, its values, and one row of it for formulaic to name."""
+    value = evaluated(expression, frame)
+    predictor: Predictor
+    if isinstance(value, Categories):
+        predictor = _factor(expression, value, frame)
+        values = predictor.values(frame)
+        options = {"levels": predictor.levels, "spans_intercept": value.spans_intercept}
+        example = C(pd.Series(predictor.levels[:1]), value.contrasts, **options)
+    else:
+        values, example = _numbers(expression, value, len(frame)), np.zeros(1)
+        width = values.shape[1]
+        indicator = width == 1 and bool(np.isin(values, [0, 1]).all())
+        predictor = Numeric(expression, width=width, indicator=indicator)
+        if isinstance(value, dict):
+            metadata = FactorValues(value).__formulaic_metadata__
+            example = FactorValues(dict.fromkeys(value, example), metadata=metadata)
+        if isinstance(basis := getattr(value, "__wrapped__", None), SplineBasis):
+            predictor = Spline(expression, width=width, first_column=0 in basis, **vars(basis))
+    if expression.code is not None and np.isfinite(values).all():
+        predictor = replace(predictor, rowwise=_is_rowwise(predictor, frame, values))
+    return predictor, values, example

@@ -1,0 +1,94 @@
+"""A formula's terms: which predictors each multiplies, and which columns that makes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fatso_pm.design.predictors import Factor, Predictor
+
+
+class Block(NamedTuple):
+    """All products of the columns of some predictors, with the first one's varying fastest.
+
+    ``reduced`` says of each whether it leaves out the column that other terms stand in for.
+    """
+
+    predictors: tuple[Predictor, ...]
+    reduced: tuple[bool, ...]
+    scale: float
+
+    def columns(self, values: Mapping[str, np.ndarray]) -> np.ndarray:
+        product = np.full((1, 1), self.scale)
+        for predictor, reduced in zip(self.predictors, self.reduced, strict=True):
+            basis = predictor.basis(values[predictor.name], reduced)
+            product = (basis[:, :, None] * product[:, None, :]).reshape(len(basis), -1)
+        return product
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """A numeric column, a factor or a spline, or an interaction of several ``predictors``.
+
+    Attributes
+    ----------
+    blocks
+        The products that make its columns.
+    columns, labels
+        The places of those columns in the design, and their names.
+    contains
+        The names of the model's terms whose predictors are all among this one's.
+    """
+
+    name: str
+    predictors: tuple[Predictor, ...]
+    blocks: tuple[Block, ...]
+    columns: range
+    labels: list[str]
+    contains: tuple[str, ...]
+
+    @property
+    def is_interaction(self) -> bool:
+        return len(self.predictors) > 1
+
+    @property
+    def has_cells(self) -> bool:
+        """Whether it crosses levels or pieces, of which some combinations may have no rows."""
+        several = any(isinstance(p, Factor) or p.width > 1 for p in self.predictors)
+        return self.is_interaction and several
+
+
+def terms_of(spec: Any, predictors: Mapping[str, Predictor]) -> list[Term]:
+    """Read the structure that formulaic chose. The intercept is no term."""
+    names = {
+        str(row.term): [f.expr for f in row.term.factors if f.expr in predictors]
+        for row in spec.structure
+    }
+    terms, start = [], 0
+    for term, products, labels in spec.structure:
+        blocks = tuple(
+            Block(
+                tuple(predictors[part.factor.expr] for part in product.factors),
+                tuple(part.reduced for part in product.factors),
+                float(product.scale),
+            )
+            for product in products
+            if product.factors
+        )
+        own = names[str(term)]
+        if not own:
+            continue
+        labels = list(labels)[len(products) - len(blocks) :]
+        smaller = names.items() if len(own) > 1 else ()
+        contains = tuple(name for name, parts in smaller if parts and set(parts) < set(own))
+        columns = range(start, start := start + len(labels))
+        parts = tuple(predictors[name] for name in own)
+        terms.append(Term(":".join(own), parts, blocks, columns, labels, contains))
+    return terms
+
+
+def design(terms: list[Term], values: Mapping[str, np.ndarray], rows: int) -> np.ndarray:
+    """Return the columns of all terms, from the values of their predictors."""
+    blocks = [block.columns(values) for term in terms for block in term.blocks]
+    return np.hstack([np.zeros((rows, 0)), *blocks])
