@@ -7,12 +7,18 @@ from scipy import linalg, sparse
 from scipy.sparse.csgraph import connected_components
 
 from fatso_pm.constraints.curved import Ball, Nonlinear, Semidefinite
+from fatso_pm.constraints.facets import (
+    MAX_FACES,
+    irredundant,
+    require_few_faces,
+    sure_faces,
+    worth_pruning,
+)
 from fatso_pm.constraints.feasibility import deepest_point, linear_program, unit_rows
 from fatso_pm.constraints.sets import ConstraintSet
 
 MAX_BLOCK = 2000
 MAX_ROWS = 5000
-MAX_FACES = 1000
 LONG_CHAIN = 64
 
 
@@ -138,25 +144,6 @@ def _hull(E: np.ndarray, f: np.ndarray, stretch: np.ndarray) -> tuple[np.ndarray
     return Q[:, :rank] @ linalg.solve_triangular(R[:rank], f[rows], trans="T"), basis
 
 
-def _irredundant(G: np.ndarray, h: np.ndarray) -> np.ndarray:
-    """Mark the rows to keep. Spare rows do no harm, so only cheap or large savings are sought."""
-    keep = np.zeros(len(h), bool)
-    order = np.argsort(h, kind="stable")
-    keep[order[np.unique(G[order].round(12) + 0.0, axis=0, return_index=True)[1]]] = True
-    m, d = keep.sum(), G.shape[1]
-    if m > d and (m <= 25 or m > 4 * d):
-        for i in np.flatnonzero(keep):
-            others, limit = np.flatnonzero(keep), h.copy()
-            limit[i] += 1.0 + abs(h[i])
-            highest = linear_program(
-                -G[i], G[others], limit[others], np.zeros(len(others), bool)
-            ).fun
-            keep[i] = (
-                highest is None or -highest > h[i] - 1e-12 * abs(h[i]) + 1e-12 * np.abs(h).max()
-            )
-    return keep
-
-
 def _vanishing_rows(rules: ConstraintSet, origin: np.ndarray, basis: np.ndarray) -> ConstraintSet:
     """Where a semidefinite matrix's diagonal entry is always zero, so is the rest of its row."""
     parts = [ConstraintSet.everything(rules.size)]
@@ -181,14 +168,24 @@ def check_size(rules: ConstraintSet) -> None:
             "single order."
         )
     faces = int((~rules.equal).sum())
-    if faces > MAX_FACES and (
-        MAX_FACES < rules.size < faces or rules.size < faces <= 4 * rules.size
-    ):
-        raise ValueError(_too_many(faces))
+    if rules.size > MAX_FACES or not worth_pruning(faces, rules.size):
+        require_few_faces(faces, rules.size)
 
 
-def _too_many(faces: int) -> str:
-    return f"A posterior on a general polyhedron is limited to {MAX_FACES:,} faces; got {faces:,}."
+def _rows_on_hull(
+    A: np.ndarray, b: np.ndarray, origin: np.ndarray, basis: np.ndarray, stretch: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Rewrite ``A @ x <= b`` as unit rows on ``y``, less those that ``y`` does not move."""
+    G, h = A @ basis, b - A @ origin
+    lengths = np.linalg.norm(G, axis=1)
+    live = lengths > 1e-11 * np.linalg.norm(A * stretch, axis=1)
+    return G[live] / lengths[live, None], h[live] / lengths[live]
+
+
+def _count_faces(A: np.ndarray, b: np.ndarray, equal: np.ndarray) -> None:
+    """Refuse what plainly has too many faces, before any linear program is spent on it."""
+    ones = np.ones(A.shape[1])
+    sure_faces(*_rows_on_hull(A[~equal], b[~equal], *_hull(A[equal], b[equal], ones), ones))
 
 
 def make_block(columns: np.ndarray, rules: ConstraintSet, units: np.ndarray) -> Block:
@@ -196,6 +193,8 @@ def make_block(columns: np.ndarray, rules: ConstraintSet, units: np.ndarray) -> 
     check_size(rules)
     own = rules.units
     A, b = unit_rows(rules.A @ sparse.diags_array(own), rules.b)
+    if (~rules.equal).sum() > max(MAX_FACES, rules.size):
+        _count_faces(A.toarray(), b, rules.equal)
     equal = _implied_equalities(A, b, rules.equal)
     A = A.toarray()
     origin, basis = _hull(A[equal], b[equal], units / own)
@@ -207,14 +206,9 @@ def make_block(columns: np.ndarray, rules: ConstraintSet, units: np.ndarray) -> 
         pinned = ~basis.any(1) & (np.abs(origin - end) <= 1e-9 * own)
         origin[pinned] = end[pinned]
 
-    G, h = A[~equal] @ (basis / own[:, None]), b[~equal] - A[~equal] @ (origin / own)
-    lengths = np.linalg.norm(G, axis=1)
-    live = lengths > 1e-11 * np.linalg.norm(A[~equal] * units / own, axis=1)
-    G, h = G[live] / lengths[live, None], h[live] / lengths[live]
-    keep = _irredundant(G, h)
+    G, h = _rows_on_hull(A[~equal], b[~equal], origin / own, basis / own[:, None], units / own)
+    keep = irredundant(G, h)
     G, h = G[keep], h[keep]
-    if len(h) > max(MAX_FACES, G.shape[1]):
-        raise ValueError(_too_many(len(h)))
     reduced = (r.on_hull(origin, basis) if isinstance(r, Semidefinite) else r for r in rules.curved)
     curved = ConstraintSet.everything(len(columns), *(reduced if basis.size else ()))
     if not curved.curved:

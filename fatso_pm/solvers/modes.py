@@ -91,13 +91,13 @@ class ModeFinder:
     """Solves one problem at many strengths, sharing its rows and Gram matrix."""
 
     def __init__(self, problem: Problem, loss: Loss | None = None) -> None:
-        self.problem = problem = with_weights(problem)
-        self.loss = loss or loss_of(problem)
         if problem.size > MAX_CURVED and any(not isinstance(r, Ball) for r in problem.rules.curved):
             raise ValueError(
                 f"Semidefinite and nonlinear rules are limited to models of {MAX_CURVED} "
                 f"coefficients; this one has {problem.size:,}."
             )
+        self.problem = with_weights(problem)
+        self.loss = loss or loss_of(self.problem)
 
     def under(self, prior: Prior) -> "ModeFinder":
         """Return a finder for another selectivity or bound; a new ``k`` alone needs none."""
