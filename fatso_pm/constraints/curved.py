@@ -4,6 +4,7 @@ Each has ``columns`` (the coefficients it involves), ``margin`` (positive inside
 points) and ``pull_back`` (the same rule on ``x``, where ``coefficients = T @ x + shift``).
 """
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,6 +13,9 @@ from typing import Any
 import cloudpickle
 import numpy as np
 from scipy import sparse
+
+# A compiled PyTensor function keeps its values in shared storage, and compiling sets global flags.
+_PYTENSOR = threading.RLock()
 
 
 def apply(matrix: Any, x: np.ndarray) -> np.ndarray:
@@ -52,6 +56,9 @@ class Semidefinite:
     entries: sparse.csr_array
     constant: np.ndarray
     convex = True
+
+    def __post_init__(self) -> None:
+        self.entries.sum_duplicates()  # in place, so not later among threads
 
     @property
     def columns(self) -> np.ndarray:
@@ -153,12 +160,12 @@ class Function:
             )
 
     def values(self, x: np.ndarray) -> np.ndarray:
-        with np.errstate(all="ignore"):
+        with _PYTENSOR, np.errstate(all="ignore"):
             flat = self._compiled[0](x.reshape(-1, self.size))
         return np.where(np.isnan(flat), np.inf, flat).reshape(*x.shape[:-1], flat.shape[-1])
 
     def jacobian(self, x: np.ndarray) -> np.ndarray:
-        with np.errstate(all="ignore"):
+        with _PYTENSOR, np.errstate(all="ignore"):
             rows = [self._compiled[1](x, unit) for unit in np.eye(len(self.values(x)))]
         return np.nan_to_num(rows, posinf=0.0, neginf=0.0)
 

@@ -28,6 +28,10 @@ class ConstraintSet:
     sources: Sequence[str]
     curved: tuple[Curved, ...] = ()
 
+    def __post_init__(self) -> None:
+        # SciPy would sort the entries in place at their first use, perhaps in two threads at once.
+        self.A.sum_duplicates()
+
     @classmethod
     def everything(cls, size: int, *curved: Curved) -> "ConstraintSet":
         """Return the set with no linear rows."""
