@@ -6,7 +6,15 @@ from functools import cached_property
 import numpy as np
 from scipy import linalg, sparse
 
-from fatso_pm.constraints.hull import LONG_CHAIN, Block, as_chain, check_size, make_block, split
+from fatso_pm.constraints.hull import (
+    LONG_CHAIN,
+    Block,
+    Chain,
+    as_chain,
+    check_size,
+    make_block,
+    split,
+)
 from fatso_pm.constraints.moments import ensemble_moments, expectation_propagation
 from fatso_pm.constraints.sets import ConstraintSet
 
@@ -88,6 +96,20 @@ def _slack_coordinates(block: Block) -> tuple[Block, np.ndarray, np.ndarray] | N
     return replace(block, basis=basis), np.r_[lower, -free], np.r_[upper, free]
 
 
+def _chains(groups: list[tuple[np.ndarray, ConstraintSet]]) -> list[Chain | None]:
+    """Recognise the long orders among the groups, and check the size of the rest."""
+    chains = [as_chain(*group) if len(group[0]) > LONG_CHAIN else None for group in groups]
+    for (_, group), chain in zip(groups, chains, strict=True):
+        if chain is None:
+            check_size(group)
+    return chains
+
+
+def require_chartable(rules: ConstraintSet) -> None:
+    """Refuse a set that is too large for `make_chart`, so that no work need come before that."""
+    _chains(split(rules)[1])
+
+
 def make_chart(rules: ConstraintSet, units: np.ndarray, slack_from: int = 0) -> Chart:
     """Chart a set whose coefficients have the typical sizes ``units``.
 
@@ -95,10 +117,7 @@ def make_chart(rules: ConstraintSet, units: np.ndarray, slack_from: int = 0) -> 
     that are not convex are left out.
     """
     alone, groups = split(rules)
-    chains = [as_chain(*group) if len(group[0]) > LONG_CHAIN else None for group in groups]
-    for (_, group), chain in zip(groups, chains, strict=True):
-        if chain is None:
-            check_size(group)
+    chains = _chains(groups)
     low, high = alone.box
     fixed = high - low <= 1e-14 * np.minimum(np.abs(low), np.abs(high)).clip(max=1e300)
     origin, single = np.where(fixed, low, 0.0), ~fixed

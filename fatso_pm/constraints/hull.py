@@ -159,6 +159,16 @@ def _vanishing_rows(rules: ConstraintSet, origin: np.ndarray, basis: np.ndarray)
     return ConstraintSet.intersection(parts)
 
 
+def _rows_on_hull(
+    A: np.ndarray, b: np.ndarray, origin: np.ndarray, basis: np.ndarray, stretch: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Rewrite ``A @ x <= b`` as unit rows on ``y``, less those that ``y`` does not move."""
+    G, h = A @ basis, b - A @ origin
+    lengths = np.linalg.norm(G, axis=1)
+    live = lengths > 1e-11 * np.linalg.norm(A * stretch, axis=1)
+    return G[live] / lengths[live, None], h[live] / lengths[live]
+
+
 def check_size(rules: ConstraintSet) -> None:
     """Refuse a group of tied coefficients that is too large to sample."""
     if rules.size > MAX_BLOCK or len(rules.b) > MAX_ROWS:
@@ -170,31 +180,17 @@ def check_size(rules: ConstraintSet) -> None:
     faces = int((~rules.equal).sum())
     if rules.size > MAX_FACES or not worth_pruning(faces, rules.size):
         require_few_faces(faces, rules.size)
-
-
-def _rows_on_hull(
-    A: np.ndarray, b: np.ndarray, origin: np.ndarray, basis: np.ndarray, stretch: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Rewrite ``A @ x <= b`` as unit rows on ``y``, less those that ``y`` does not move."""
-    G, h = A @ basis, b - A @ origin
-    lengths = np.linalg.norm(G, axis=1)
-    live = lengths > 1e-11 * np.linalg.norm(A * stretch, axis=1)
-    return G[live] / lengths[live, None], h[live] / lengths[live]
-
-
-def _count_faces(A: np.ndarray, b: np.ndarray, equal: np.ndarray) -> None:
-    """Refuse what plainly has too many faces, before any linear program is spent on it."""
-    ones = np.ones(A.shape[1])
-    sure_faces(*_rows_on_hull(A[~equal], b[~equal], *_hull(A[equal], b[equal], ones), ones))
+    if faces > max(MAX_FACES, rules.size):
+        # Most sets with too many faces show it before any linear program is spent on them.
+        A, b = unit_rows(rules.A @ sparse.diags_array(rules.units), rules.b)
+        A, equal, ones = A.toarray(), rules.equal, np.ones(rules.size)
+        sure_faces(*_rows_on_hull(A[~equal], b[~equal], *_hull(A[equal], b[equal], ones), ones))
 
 
 def make_block(columns: np.ndarray, rules: ConstraintSet, units: np.ndarray) -> Block:
     """Remove a group's equalities, stated or hidden, and its redundant rows."""
-    check_size(rules)
     own = rules.units
     A, b = unit_rows(rules.A @ sparse.diags_array(own), rules.b)
-    if (~rules.equal).sum() > max(MAX_FACES, rules.size):
-        _count_faces(A.toarray(), b, rules.equal)
     equal = _implied_equalities(A, b, rules.equal)
     A = A.toarray()
     origin, basis = _hull(A[equal], b[equal], units / own)
