@@ -43,9 +43,19 @@ class Matrix:
 
     @classmethod
     def standardise(
-        cls, X: Any, mass: np.ndarray, *, intercept: bool, varies: bool, centred: bool
+        cls,
+        X: Any,
+        mass: np.ndarray,
+        *,
+        intercept: bool,
+        varies: bool,
+        centred: bool,
+        sparse_rows: bool = False,
     ) -> "Matrix":
-        """Scale by the standard deviation if ``varies``, or else by the root mean square."""
+        """Scale by the standard deviation if ``varies``, or else by the root mean square.
+
+        With ``sparse_rows``, sparse columns are centred only where `rows` stays sparse.
+        """
         share = mass / mass.sum()
         if sparse.issparse(X):
             values = sparse.csc_array(X, dtype=float, copy=True)
@@ -71,6 +81,9 @@ class Matrix:
         spread = np.sqrt(np.where(variance == 0, 1.0, variance))
         if sparse.issparse(X):
             mean, shift = mean + shift, np.zeros(len(shift))
+            if sparse_rows:
+                full = np.diff(values.indptr) == X.shape[0]
+                mean = mean * (full & (np.abs(mean) > LARGE_MEAN * spread))
         return cls(values, shift, mean if centred else -shift, spread, variance == 0, intercept)
 
     @property
