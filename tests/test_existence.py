@@ -240,7 +240,7 @@ def test_the_intercepts_prior_holds_it_where_it_is_stated():
 
 def test_cox_cannot_see_rows_censored_before_the_first_event():
     X, time = np.c_[np.arange(N) < 3, noise(N)], np.arange(1.0, N + 1)
-    with pytest.raises(NoModeError, match="'x0' are collinear"):
+    with pytest.raises(NoModeError, match="does not depend on .* 'x0'"):
         proper(X, time, family=families.cox(time > 3))
 
 

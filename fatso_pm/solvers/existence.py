@@ -59,6 +59,11 @@ def _collinear(problem: Problem, direction: np.ndarray, free: int) -> NoModeErro
             f"{free} unpenalised coefficients cannot be estimated from {rows} rows; they include "
             f"{names}. {_WAY_OUT}"
         )
+    if (np.abs(direction) > NAMED_SHARE * np.abs(direction).max()).sum() == 1:
+        return NoModeError(
+            f"The likelihood does not depend on the unpenalised column {names}, so its estimate "
+            "is not unique. Give it a prior, fix it with a rule, or leave it out."
+        )
     return NoModeError(
         f"The unpenalised columns {names} are collinear, so their estimate is not unique. "
         f"{_WAY_OUT}"

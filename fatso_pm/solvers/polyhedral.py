@@ -173,7 +173,10 @@ class _Run:
 
     @property
     def scale(self) -> float:
-        return self.quadratic.scale + np.abs(self.gradient).max()
+        """The size against which a force is mere rounding."""
+        # A point that has run off along a flat direction must not excuse its own rounding.
+        term = self.quadratic.largest_term(np.minimum(np.abs(self.x), self.first_size))
+        return self.quadratic.scale + np.abs(self.gradient).max() + CANCELLATION * term
 
     def residuals(self) -> tuple[np.ndarray, float]:
         """Recompute the optimality conditions: each coordinate's residual, and the violation."""
@@ -186,9 +189,6 @@ class _Run:
             self.pull, self.threshold = self.gradient + force, self.threshold + l1
             lower, upper = np.array(-np.inf), np.array(np.inf)
         residuals = box_residual(self.pull + l2 * self.x, self.x, self.threshold, lower, upper)
-        # A point that has run off along a flat direction must not excuse its own rounding.
-        trusted = np.minimum(np.abs(self.x), self.first_size)
-        strongest = max(strongest, self.quadratic.largest_term(trusted))
         held = self.threshold * (self.x != 0) + l2 * np.abs(self.x)
         return residuals / (self.scale + held + CANCELLATION * strongest), violation
 
@@ -222,8 +222,8 @@ class _Run:
         descend_gram(quadratic.gram, gradient, x, terms, ratio, sums, tolerance, rounds)
         self.x[cached], self.gradient[cached] = x, gradient
 
-    def pivot(self, coarseness: float) -> None:
-        """Finish on the working set by the active-set method."""
+    def pivot(self, coarseness: float) -> bool:
+        """Finish on the working set by the active-set method; say whether that came to an end."""
         quadratic, penalty, rows, x = self.quadratic, self.penalty, self.rows, self.x
         locate(rows, self.state, x, self.program.separable, self.reach)
         self.state[: len(x)][quadratic.slot < 0] = TIGHT
@@ -238,9 +238,9 @@ class _Run:
                 coarseness,
             )
             if done:
-                return
+                return True
             self.gradient = quadratic.gradient(x)
-        raise ConvergenceError("The active-set solver did not finish within its iteration limit.")
+        return False
 
     def settle(self) -> np.ndarray:
         """Put ``x`` exactly on every corner that it is on to rounding, and mark those rows."""
@@ -283,7 +283,8 @@ class _Run:
                     if (residuals[quadratic.slot < 0] > TARGET).any():
                         continue
                 # Where a penalty's forces dwarf the loss's, a coarse pass can miss the latter.
-                self.pivot(COARSENESS[min(misses, len(COARSENESS) - 1)])
+                if not self.pivot(COARSENESS[min(misses, len(COARSENESS) - 1)]):
+                    idle = MAX_ROUNDS  # it may have circled the answer, on rounding alone
             tight = self.settle()
             self.gradient = quadratic.gradient(self.x)
             residuals, violation = self.residuals()
