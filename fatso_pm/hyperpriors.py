@@ -15,6 +15,7 @@ from fatso_pm.problem import Problem
 
 WIDE = 2.5
 LINK_SPREAD = 2.0
+REACH = 2.0  # the strength that suits the pilot lies within this many scales of its prior
 
 
 @dataclass(frozen=True)
@@ -22,11 +23,13 @@ class Hyperpriors:
     """Weakly informative defaults, scaled to the data, and the user's replacements in ``given``.
 
     A learned strength is a scale, so larger means weaker shrinkage: FATSO's ``scale``, and for
-    the other priors the ``s`` in ``lam = 1 / (l1 * s + l2 * s**2)``.
+    the other priors the ``s`` in ``lam = 1 / (l1 * s + l2 * s**2)``. A default is widened where it
+    would otherwise pull against ``pilot``, a first fit in the user's units.
     """
 
     problem: Problem
     given: dict[str, Any]
+    pilot: np.ndarray | None = None
 
     @staticmethod
     def check(problem: Problem, given: dict[str, Any]) -> None:
@@ -35,17 +38,35 @@ class Hyperpriors:
         valid += ["sigma"] * (problem.family.has_sigma and problem.sigma is None)
         valid += ["strength"] * problem.prior.learned
         for name, dist in given.items():
+            if valid.count(name) > 1:
+                raise ValueError(
+                    f"other_priors has {name!r}, which is both a parameter and an unpenalised "
+                    "predictor here. Rename the column."
+                )
             if name not in valid:
                 if name in ("sigma", "strength", *problem.names):
                     raise ValueError(
                         f"other_priors has {name!r}, but here that is fixed, penalised or absent."
                     )
                 raise unknown("name in other_priors", name, valid)
-            if getattr(dist, "owner", None) is None or dist.ndim:
+            if getattr(dist, "owner", None) is None or dist.ndim or dist.name:
                 raise TypeError(
                     f"other_priors[{name!r}] must be a scalar PyMC .dist(), such as "
                     f"pm.HalfNormal.dist(1); got {dist!r}."
                 )
+
+    @cached_property
+    def coefficients(self) -> dict[int, Any]:
+        """The given priors of coefficients, by position."""
+        labels = self.problem.labels
+        unpenalised = np.flatnonzero(~self.problem.penalised).tolist()
+        return {j: self.given[labels[j]] for j in unpenalised if labels[j] in self.given}
+
+    @cached_property
+    def parameters(self) -> dict[str, Any]:
+        """The given priors of sigma and the strength."""
+        taken = {self.problem.labels[j] for j in self.coefficients}
+        return {name: dist for name, dist in self.given.items() if name not in taken}
 
     @cached_property
     def spread(self) -> float:
@@ -62,37 +83,64 @@ class Hyperpriors:
         return float(np.sqrt(square)) or problem.sigma or 1.0
 
     @cached_property
+    def sigma_scale(self) -> float:
+        """The scale of the half-normal prior on sigma."""
+        problem, response = self.problem, self.problem.response
+        if self.pilot is None or not problem.family.has_sigma:
+            return self.spread
+        residual = response.y - problem.eta(problem.from_user(self.pilot))
+        return max(self.spread, float(np.average(residual**2, weights=response.weights)) ** 0.5)
+
+    @cached_property
     def strength_scale(self) -> float:
         """The scale of the half-normal prior on a learned strength."""
         problem = self.problem
         scales = (problem.prior_scale * problem.penalty_weights)[problem.penalised]
-        return self.spread * float(np.exp(np.log(scales).mean()))
+        usual = self.spread * float(np.exp(np.log(scales).mean())) if len(scales) else self.spread
+        if self.pilot is None or not problem.prior.learned:
+            return usual
+        return max(usual, self._suited_strength(problem.from_user(self.pilot)) / REACH)
+
+    def _suited_strength(self, x: np.ndarray) -> float:
+        """Return about the strength under which ``x`` is likeliest."""
+        p = int(self.problem.penalised.sum())
+        terms, each = self.problem.prior.weights_for(p), self.problem.penalty.value(x) / p
+        if "fatso" in terms:
+            return (2 * each) ** 0.5 / terms["fatso"]
+        linear, square = terms.get("l1", 0) + terms.get("fused", 0), terms.get("l2", 0) / 2
+        return each and 2 * each / (linear + (linear**2 + 4 * square * each) ** 0.5)
 
     @property
     def intercept_location(self) -> float:
         """The prior mean of the linear predictor at the columns' means."""
         return self.problem.family.level(self.problem.response)
 
-    @property
+    @cached_property
     def coefficient_scales(self) -> np.ndarray:
         """The prior sd of each coefficient, were it unpenalised, in the user's units."""
         problem = self.problem
-        return WIDE * self.spread * problem.prior_scale / problem.prior_factor
+        sd = np.full(problem.size, WIDE * self.spread)
+        if self.pilot is not None:
+            x = problem.from_user(self.pilot)
+            x[problem.p :] += problem.level - self.intercept_location
+            sd = np.maximum(sd, np.abs(x))
+        return sd * problem.prior_scale / problem.prior_factor
 
     def describe(self) -> list[str]:
         """Spell out each prior."""
-        problem, lines = self.problem, {}
+        problem = self.problem
+        lines: dict[str | int, str] = {}
         if problem.prior.learned:
             meaning = "scale" if isinstance(problem.prior, Fatso) else "a scale, falling in lam"
             lines["strength"] = f"strength ({meaning}) ~ HalfNormal({self.strength_scale:.3g})"
         if problem.family.has_sigma and problem.sigma is None:
-            lines["sigma"] = f"sigma ~ HalfNormal({self.spread:.3g})"
-        for j in np.flatnonzero(~problem.penalised):
-            name, scale = problem.labels[j], self.coefficient_scales[j]
-            lines[name] = f"{name} ~ Normal(0, {scale:.3g})"
+            lines["sigma"] = f"sigma ~ HalfNormal({self.sigma_scale:.3g})"
+        for j in np.flatnonzero(~problem.penalised).tolist():
+            scale = self.coefficient_scales[j]
+            lines[j] = f"{problem.labels[j]} ~ Normal(0, {scale:.3g})"
             if j == problem.p:
                 where = " (at the columns' means)" * problem.centred
-                lines[name] = (
+                lines[j] = (
                     f"{INTERCEPT}{where} ~ Normal({self.intercept_location:.3g}, {scale:.3g})"
                 )
         if isinstance(problem.prior, Flat):
@@ -100,5 +148,8 @@ class Hyperpriors:
         if self.given:
             from pymc.printing import str_for_dist
 
-            lines |= {name: f"{name} ~ {str_for_dist(dist)}" for name, dist in self.given.items()}
+            for name, dist in self.parameters.items():
+                lines[name] = f"{name} ~ {str_for_dist(dist)}"
+            for j, dist in self.coefficients.items():
+                lines[j] = f"{problem.labels[j]} ~ {str_for_dist(dist)}"
         return list(lines.values())

@@ -16,7 +16,7 @@ from fatso_pm.constraints.sets import ConstraintSet
 from fatso_pm.design.dataset import Dataset, require_finite
 from fatso_pm.design.frames import as_frame, vector
 from fatso_pm.design.matrix import Matrix
-from fatso_pm.errors import number, unknown
+from fatso_pm.errors import listing, number, unknown
 from fatso_pm.families.base import Family, Response, finite
 from fatso_pm.families.quantiles import Quantile
 from fatso_pm.penalty import Penalty
@@ -167,14 +167,34 @@ class Problem:
         """Return the linear predictor of the training rows."""
         return self.matrix.times(x) + (self.response.offset + self.level)
 
-    def rows_to_predict(self, data: Any, offset: Any) -> tuple[Any, np.ndarray]:
-        """Return the predictors and the offsets of new data, or of the training rows."""
+    def linear_predictor(self, b: np.ndarray, X: Any, offset: np.ndarray) -> np.ndarray:
+        """Return it for the user's coefficients on the last axis of ``b``, at the rows of ``X``.
+
+        A family without a level of its own is measured from the training rows' mean.
+        """
+        flat = b.reshape(-1, self.size)
+        eta = flat[:, : self.p] @ X.T + flat[:, self.p :].sum(1, keepdims=True) + offset
+        if not self.family.has_intercept:
+            eta -= (flat @ self.matrix.means)[:, None] + self.response.mean_offset
+        return eta.reshape(*b.shape[:-1], -1)
+
+    def mean(self, b: np.ndarray, data: Any, offset: Any) -> np.ndarray:
+        """Return the mean response at the rows of ``data``, or at the training rows."""
         if data is not None:
             X = self.new_data.predictors(data)
-            return X, self.new_data.column("offset", data, offset, X.shape[0], 0.0)
-        if self.rows is None or offset is not None:
+            offset = self.new_data.column("offset", data, offset, X.shape[0], 0.0)
+        elif self.rows is None or offset is not None:
             raise ValueError("Pass the data to predict at.")
-        return self.matrix.raw(), self.response.offset
+        else:
+            X, offset = self.matrix.raw(), self.response.offset
+        mean = self.family.mean(self.linear_predictor(b, X, offset))
+        lost = ~np.isfinite(mean) if self.family.has_intercept else ~np.isfinite(mean) | (mean == 0)
+        if len(rows := np.flatnonzero(lost.reshape(-1, X.shape[0]).any(0))):
+            raise ValueError(
+                f"The predictions at the rows {listing(rows, 3)} are beyond the range of floating "
+                "point. Check that their predictors and offsets have the training data's units."
+            )
+        return mean
 
     def with_response(self, response: Response) -> "Problem":
         """Return the problem with another response, whose adaptive weights are yet to be found."""
@@ -202,6 +222,7 @@ def _prediction_rows(
     new: NewData,
     family: Family,
     intercept: bool,
+    training: tuple[Any, Response],
     data: Any,
     offset: Any,
     lower: np.ndarray,
@@ -209,6 +230,13 @@ def _prediction_rows(
 ) -> tuple:
     X = new.predictors(data)
     offset = new.column("offset", data, offset, X.shape[0], 0.0)
+    if not family.has_intercept:
+        # Risks are relative to the training rows' mean, as in `Problem.linear_predictor`.
+        columns, response = training
+        X = (
+            X.toarray() if sparse.issparse(X) else X
+        ) - response.mass @ columns / response.mass.sum()
+        offset = offset - response.mean_offset
     ends = family.link(lower) - offset, family.link(upper) - offset
     low, high = ends[::-1] if family.decreasing else ends
     if (low == np.inf).any() or (high == -np.inf).any():
@@ -277,7 +305,7 @@ def build_problem(
         names + [INTERCEPT] * intercept,
         intercept,
         terms,
-        partial(_prediction_rows, new_data, family, intercept),
+        partial(_prediction_rows, new_data, family, intercept, (X, response)),
     )
     rules = compile_rules(constraints, labels)
 

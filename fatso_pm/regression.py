@@ -18,13 +18,14 @@ from fatso_pm.errors import listing
 from fatso_pm.families import Family, as_family
 from fatso_pm.geometry.parameters import variance_rule
 from fatso_pm.hyperpriors import Hyperpriors
-from fatso_pm.problem import NewData, build_problem
+from fatso_pm.posterior.pilot import pilot_fit
+from fatso_pm.problem import NewData, Problem, build_problem
 from fatso_pm.results import Fit, signals
 from fatso_pm.selection import tuning
 from fatso_pm.selection.bootstrap import Bootstrap, bootstrap
 from fatso_pm.selection.path import Path, find_path
 from fatso_pm.solvers.approximation import approximate_finder
-from fatso_pm.solvers.modes import ModeFinder
+from fatso_pm.solvers.modes import ModeFinder, with_weights
 
 if TYPE_CHECKING:
     import pymc as pm
@@ -226,14 +227,20 @@ class Regression:
         return self._problem.prior
 
     @cached_property
-    def _finder(self) -> ModeFinder:
-        return ModeFinder(self._problem)
+    def _weighed(self) -> Problem:
+        """The problem with its adaptive weights."""
+        return with_weights(self._problem)
 
     def _checked_finder(self) -> ModeFinder:
+        """Return a finder for one call. Its work arrays change, so threads must not share it."""
         problem = self._problem
         free_intercept = problem.matrix.intercept and not problem.rules.involved[-1]
         problem.family.check(problem.response, free_intercept)
-        return self._finder
+        return ModeFinder(self._weighed)
+
+    @cached_property
+    def _hyperpriors(self) -> Hyperpriors:
+        return Hyperpriors(self._weighed, self._other_priors, pilot_fit(self._weighed))
 
     @cached_property
     def _fit(self) -> Fit:
@@ -286,9 +293,10 @@ class Regression:
             As in `path`. The default values of ``k`` include ``inf``, the empty model, where the
             rules allow it.
         folds
-            A number, a scikit-learn splitter, or pairs of training and test row numbers.
+            A number of folds to deal the observations into. Or, to keep rows whole, a fold label
+            for each row, a scikit-learn splitter, or pairs of training and test row numbers.
         rule
-            "min", or "1se" for the sparsest value within one standard error of the best.
+            "min", or "1se" for the sparsest fit within one standard error of the best.
         random_seed, n_jobs
             The seed that deals the folds, and joblib's number of workers.
         """
@@ -308,7 +316,7 @@ class Regression:
         n_jobs: int | None = None,
         progressbar: bool = True,
     ) -> Bootstrap:
-        """Refit resampled rows, for standard errors, intervals and selection frequencies.
+        """Refit resampled observations, for standard errors, intervals and selection frequencies.
 
         The strength stays at that of `find_map`, or with ``retune`` is cross-validated on each
         resample. For `from_estimate`, the estimate is redrawn from its Gaussian.
@@ -319,7 +327,7 @@ class Regression:
         """Return the FATSO paper's ``r_ij = abs(x_i'y / x_j'y)``, on the standardised scale."""
         if self._problem.p > MAX_RATIOS:
             raise ValueError(f"signal_ratios is limited to {MAX_RATIOS:,} predictors.")
-        size = signals(self._finder.problem)
+        size = signals(self._weighed)
         with np.errstate(divide="ignore", invalid="ignore"):
             return pd.DataFrame(np.divide.outer(*[size.to_numpy()] * 2), size.index, size.index)
 
@@ -336,7 +344,7 @@ class Regression:
     def _posterior(self) -> "Posterior":
         from fatso_pm.posterior.model import Posterior
 
-        return Posterior(self._finder, self._other_priors)
+        return Posterior(self._weighed, self._hyperpriors)
 
     def build_model(self) -> "pm.Model":
         """Return a new PyMC model with the posterior of `sample`, to read or to extend."""
@@ -365,7 +373,7 @@ class Regression:
 
         if fit is not None and fit.mode.problem.labels != self._problem.labels:
             raise ValueError("fit has other predictors than this regression.")
-        problem = self._finder.problem
+        problem = self._weighed
         return summarise(problem, idata, lambda: fit or self.find_map(), **as_az_summary)
 
     def predict(
@@ -379,15 +387,16 @@ class Regression:
     ) -> "DataTree":
         """Return posterior predictive draws at new rows, or at the training rows.
 
-        The group ``posterior_predictive`` has the response (for Cox, ``relative_risk``), and
-        ``posterior`` has its ``mean``.
+        The group ``posterior_predictive`` has the response; Cox and quantile models have none to
+        draw, and give ``relative_risk`` and ``quantile``. ``posterior`` has the draws of ``idata``
+        and the response's ``mean``, so ``idata.update(...)`` with the result loses nothing.
         """
         from fatso_pm.posterior.predictive import predict
 
         return predict(self._problem, idata, data, offset, trials, random_seed)
 
     def __repr__(self) -> str:
-        problem = self._finder.problem
+        problem = self._weighed
         rows = "an estimate" if problem.rows is None else f"{len(problem.rows)} rows"
         if problem.rows is not None and (dropped := problem.given_rows - len(problem.rows)):
             rows += f" ({dropped} dropped)"
@@ -403,7 +412,7 @@ class Regression:
             dict.fromkeys([*problem.rules.sources, *(r.label for r in problem.rules.curved)])
         ):
             lines.append(f"Rules: {'; '.join(rules[:10])}{'; ...' * (len(rules) > 10)}")
-        if described := Hyperpriors(problem, self._other_priors).describe():
+        if described := self._hyperpriors.describe():
             lines += ["In the posterior:", *(f"  {line}" for line in described)]
         return "\n".join(lines)
 

@@ -138,11 +138,9 @@ class Fit:
         """Return the mean response at new rows, or at the training rows.
 
         Columns are matched by name. The mean is a probability for the binomial family, the
-        quantile for quantile regression, and for Cox the risk relative to all-zero predictors.
+        quantile for quantile regression, and for Cox the risk relative to the training means.
         """
-        problem = self.mode.problem
-        X, offsets = problem.rows_to_predict(data, offset)
-        return problem.family.mean(X @ self.coef.to_numpy() + self.intercept + offsets)
+        return self.mode.problem.mean(self.mode.coefficients, data, offset)
 
     def covariance(self) -> pd.DataFrame:
         """Return the covariance of an unpenalised, unrestricted estimate, intercept included.
@@ -155,6 +153,13 @@ class Fit:
                 "A covariance formula needs priors.flat() and no rules. Use bootstrap() or "
                 "sample() for a penalised or restricted fit."
             )
+        if self.binding:
+            raise ValueError(
+                "The estimate has a probability on the edge of its range, where the covariance "
+                "formula fails. Use bootstrap() or sample()."
+            )
+        if self.sigma is not None and np.isnan(self.sigma):
+            raise ValueError("The fit leaves no residuals to estimate sigma by: pass `sigma`.")
         return pd.DataFrame(covariance(self.mode, self.sigma), problem.labels, problem.labels)
 
     @property

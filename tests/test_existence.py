@@ -45,7 +45,7 @@ SEPARABLE = ["logit", "probit", "cloglog", "log_complement", "poisson", "cox"]
 
 
 def proper(X, y, prior=FLAT, raw_intercept=False, **options):
-    problem = arrays(X, y, prior=prior, **options)._finder.problem
+    problem = arrays(X, y, prior=prior, **options)._weighed
     require_proper(ModeFinder(problem), raw_intercept)
 
 

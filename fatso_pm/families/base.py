@@ -41,6 +41,10 @@ class Response:
         return self.weights * self.trials
 
     @property
+    def mean_offset(self) -> float:
+        return float(np.average(self.offset, weights=self.mass))
+
+    @property
     def weights_are_counts(self) -> bool:
         """Whether a row is as many observations as its weight says, or else one of that weight."""
         return bool(not self.rates and is_whole(self.weights).all() and self.mass.sum() < MAX_COUNT)

@@ -8,7 +8,8 @@ from scipy import special
 from fatso_pm.families.base import Family, Response
 
 
-def _weighted_quantile(values: np.ndarray, q: object, weights: np.ndarray) -> np.ndarray:
+def weighted_quantile(values: np.ndarray, q: object, weights: np.ndarray) -> np.ndarray:
+    """Return the quantiles of values that count as often as their weights say."""
     return np.quantile(values, np.asarray(q), weights=weights, method="inverted_cdf")
 
 
@@ -22,7 +23,7 @@ class Quantile(Family):
         return f"quantile(q={self.q:g})"
 
     def level(self, response: Response) -> float:
-        return float(_weighted_quantile(response.y - response.offset, self.q, response.weights))
+        return float(weighted_quantile(response.y - response.offset, self.q, response.weights))
 
     def losses(self, eta: np.ndarray, response: Response) -> np.ndarray:
         residual = response.y - eta
@@ -36,22 +37,3 @@ class Quantile(Family):
         while h >= min(self.q, 1 - self.q):
             h /= 2
         return float(h)
-
-    def working_scale(self, eta: np.ndarray, response: Response) -> float:
-        """Return ``q (1 - q) / density``, with the residuals' density estimated at the quantile.
-
-        At this scale, the asymmetric Laplace posterior has the spread of the estimate's sampling
-        distribution when the errors are identically distributed.
-        """
-        residual, weights = response.y - eta, response.weights
-        # The fit passes through some rows by construction, which would inflate the density.
-        off = np.abs(residual) > 1e-10 * np.abs(residual).max() + 1e-13 * np.abs(eta).max()
-        if off.sum() < 2:
-            raise ValueError(
-                "The quantile's mode passes through the data, which leaves no residuals to set the "
-                "posterior's scale by. Use a stronger prior."
-            )
-        h = self.bandwidth(weights.sum())
-        low, high = _weighted_quantile(residual[off], [self.q - h, self.q + h], weights[off])
-        fallback = self.loss(eta, response) / weights.sum()
-        return float(self.q * (1 - self.q) * (high - low) / (2 * h)) or fallback

@@ -3,12 +3,12 @@
 from functools import cached_property
 
 import numpy as np
-from pymc.distributions.distribution import support_point
 
 from fatso_pm.constraints.chart import make_chart
 from fatso_pm.constraints.placement import Placement
 from fatso_pm.constraints.sets import ConstraintSet
 from fatso_pm.distributions.graph import evaluate
+from fatso_pm.distributions.support import interior_point
 from fatso_pm.families.glm import Gaussian as GaussianFamily
 from fatso_pm.hyperpriors import WIDE, Hyperpriors
 from fatso_pm.posterior import placing
@@ -31,11 +31,16 @@ class Approximation:
     """
 
     def __init__(
-        self, finder: ModeFinder, hyper: Hyperpriors, shrinkage: Shrinkage, rules: ConstraintSet
+        self,
+        finder: ModeFinder,
+        hyper: Hyperpriors,
+        shrinkage: Shrinkage,
+        rules: ConstraintSet,
+        scales: np.ndarray,
     ) -> None:
         self.finder, self.hyper, self.shrinkage, self.size = finder, hyper, shrinkage, rules.size
         self.problem = problem = finder.problem
-        self.noise_scale = self._scale_of("sigma", hyper.spread)
+        self.noise_scale = self._scale_of("sigma", hyper.sigma_scale)
         self.sigma = self._noise(0.5)
         self.first_scale = self.scale = self._strength(
             self._scale_of("strength", hyper.strength_scale), self.sigma
@@ -47,7 +52,7 @@ class Approximation:
         for _ in range(1 if exact or not problem.prior.learned else 3):
             if not exact:
                 self.x = self._ridge_mode()
-            self.expansion: Expansion = expand(problem, self.x, shrinkage.temperature)
+            self.expansion: Expansion = expand(problem, self.x, shrinkage.temperature * scales)
             whitened = self.expansion.table is not None and placing.can_whiten(self.chart)
             if whitened and self.chart.dimension:
                 gaussian = self._gaussian()
@@ -66,7 +71,9 @@ class Approximation:
 
     def _require_noise(self, gaussian: placing.Gaussian) -> None:
         problem = self.problem
-        unknown = problem.family.has_sigma and not problem.sigma and "sigma" not in self.hyper.given
+        unknown = (
+            problem.family.has_sigma and not problem.sigma and "sigma" not in self.hyper.parameters
+        )
         if unknown and not problem.prior.k and gaussian.fits_exactly(self._rows):
             if not self.placement.walls or self.sigma < 1e-6 * self.noise_scale:
                 raise ValueError(
@@ -76,10 +83,10 @@ class Approximation:
                 )
 
     def _scale_of(self, name: str, default: float) -> float:
-        given = self.hyper.given.get(name)
+        given = self.hyper.parameters.get(name)
         if given is None:
             return default
-        return abs(float(evaluate([support_point(given)])[0])) or default
+        return abs(float(evaluate([interior_point(given)])[0])) or default
 
     def _noise(self, share: float) -> float:
         problem = self.problem

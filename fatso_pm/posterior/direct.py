@@ -22,12 +22,15 @@ from fatso_pm.posterior.packing import linear_map, pack
 from fatso_pm.selection.parallel import one_thread
 
 
-def _parameters(posterior: Posterior, name: str, default: tuple) -> tuple | None:
-    """Return the location and scale of a prior, or None if it is not of the default's kind."""
-    dist = posterior.hyper.given.get(name)
+def _parameters(posterior: Posterior, key: str | int, default: tuple) -> tuple | None:
+    """Return the location and scale of a prior, or None if it is not of the default's kind.
+
+    ``key`` is the name of a parameter or the position of a coefficient.
+    """
+    hyper, positive = posterior.hyper, isinstance(key, str)
+    dist = hyper.parameters.get(key) if isinstance(key, str) else hyper.coefficients.get(key)
     if dist is None:
         return default
-    positive = name not in posterior.problem.labels
     if dist.owner.op.name != ("halfnormal" if positive else "normal"):
         return None
     values = [constant_value(param) for param in dist.owner.op.dist_params(dist.owner)]
@@ -39,7 +42,8 @@ def is_supported(posterior: Posterior) -> bool:
     placement = posterior.approximation.placement
     kinds = [type(wall) for wall in placement.walls]
     linear = posterior.rules.convex and Body not in kinds and kinds.count(Polyhedron) < 2
-    known = all(_parameters(posterior, name, (0, 1)) for name in posterior.hyper.given)
+    given: list[str | int] = [*posterior.hyper.parameters, *posterior.hyper.coefficients]
+    known = all(_parameters(posterior, key, (0, 1)) for key in given)
     return linear and known and placement.chart.dimension > 0
 
 
@@ -115,9 +119,9 @@ def _prior(posterior: Posterior, spare: float) -> list:
     rows, targets = sparse.lil_array((len(loose), size)), np.zeros(len(loose))
     for i, j in enumerate(loose):
         default = hyper.intercept_location * (j == problem.p), hyper.coefficient_scales[j]
-        location, scale = _parameters(posterior, problem.labels[j], default) or default
+        location, scale = _parameters(posterior, int(j), default) or default
         rows[i, j], targets[i] = 1 / scale, location / scale
-        if j == problem.p and INTERCEPT not in hyper.given:
+        if j == problem.p and j not in hyper.coefficients:
             rows[i, :j] = problem.matrix.means / scale
     factor = (problem.penalised * problem.prior_factor * problem.penalty_weights)[:size]
     widths = _rounding(posterior, spare)
@@ -132,7 +136,7 @@ def _likelihood(posterior: Posterior) -> list:
     """
     problem, table = posterior.problem, posterior.approximation.expansion.table
     family, response, matrix, p = problem.family, problem.response, problem.matrix, problem.p
-    rows: Any = np.c_[response.y, response.weights, response.trials]
+    rows: Any = np.c_[response.y, posterior.weighted.response.weights, response.trials]
     ones, offset, removed, extra = np.ones(len(rows)), response.offset, matrix.means, np.zeros(0)
     if isinstance(family, Gaussian) and table is not None:
         columns = table[:, :p] * matrix.spread
@@ -172,7 +176,7 @@ def layout(posterior: Posterior, spare: float) -> tuple[np.ndarray, int]:
     problem, hyper, typical = posterior.problem, posterior.hyper, posterior.approximation
     noise_scale, strength_scale = (
         (_parameters(posterior, name, (0, default)) or ())[1]
-        for name, default in (("sigma", hyper.spread), ("strength", hyper.strength_scale))
+        for name, default in (("sigma", hyper.sigma_scale), ("strength", hyper.strength_scale))
     )
     sigma = typical.sigma if problem.family.has_sigma else posterior.shrinkage.temperature
     source = density.FROM_SIGMA if posterior.random_scale else density.FIXED
@@ -218,6 +222,7 @@ def sample_directly(
     posterior: Posterior,
     draws: int,
     chains: int,
+    nuts: dict[str, float],
     tune: int | None = None,
     random_seed: Any = None,
     progressbar: Any = True,
@@ -225,7 +230,8 @@ def sample_directly(
     **options: Any,
 ) -> xr.DataTree:
     """Run nutpie, with the arguments of `pymc.sample`."""
-    (buffer, size), width = layout(posterior, 1 - options["target_accept"]), posterior.size + 3
+    options |= nuts
+    (buffer, size), width = layout(posterior, 1 - nuts["target_accept"]), posterior.size + 3
     compiled = CompiledPyMCModel(
         dims={},
         compiled_logp_func=density.logp_callback,
@@ -247,7 +253,7 @@ def sample_directly(
         "seed": int(np.random.default_rng(random_seed).integers(2**32)),
         "save_warmup": False,
     }
-    with one_thread(), ExitStack() as stack:
+    with one_thread, ExitStack() as stack:
         if progressbar and not quiet:
             bars = NutpieProgressBarManager(chains=chains, draws=draws, progressbar=progressbar)
             options["progress_callback"] = stack.enter_context(bars).update

@@ -57,11 +57,11 @@ def ridge_mode(finder: ModeFinder, precision: np.ndarray) -> np.ndarray:
     return finder.loss.minimise(solver, 1.0, finder.start).x
 
 
-def expand(problem: Problem, x: np.ndarray, temperature: float) -> Expansion:
-    """Expand the loss, divided by ``temperature``, about ``x``."""
+def expand(problem: Problem, x: np.ndarray, squared_scales: np.ndarray) -> Expansion:
+    """Expand the loss about ``x``. A quantile's curvature is ``q (1 - q) / squared_scales``."""
     family, response, target = problem.family, problem.response, problem.matrix.times(x)
     if isinstance(family, Quantile):
-        weights = response.weights * family.q * (1 - family.q) / temperature**2
+        weights = response.weights * family.q * (1 - family.q) / squared_scales
     else:
         slopes, bends = family.derivatives(problem.eta(x), response)
         # Cox's Hessian is close to that of the equivalent Poisson model.

@@ -63,6 +63,26 @@ class _PartialLikelihood(Law):
         return value * (eta - log_total[sets.group] + 1) - pt.exp(eta) * hazard
 
 
+class _Rate(Law):
+    """A Poisson count divided by its exposure, which is also the row's weight."""
+
+    name, ndim_supp = "PoissonRate", 0
+
+    def logp(self, value: Any, *params: Any) -> Any:
+        eta, exposure = params
+        events = exposure * value
+        return events * (eta + pt.log(exposure)) - exposure * pt.exp(eta) - pt.gammaln(events + 1)
+
+
+class _Working(Law):
+    """A density that locates a quantile, and says nothing true about the rest of the response."""
+
+    name, ndim_supp = "WorkingLikelihood", 0
+
+    def logp(self, value: Any, *params: Any) -> Any:
+        return pm.logp(params[0], value, warn_rvs=False)
+
+
 class _Weighted(Law):
     name, ndim_supp = "Weighted", 0
 
@@ -77,7 +97,10 @@ def _unweighted(family: Family, eta: Any, scale: Any, response: Response) -> Any
 
 @_unweighted.register
 def _(family: Poisson, eta: Any, scale: Any, response: Response) -> Any:
-    return pm.Poisson.dist(pt.exp(eta))
+    if not response.rates:
+        return pm.Poisson.dist(pt.exp(eta))
+    exposure = constant(response.weights)
+    return LawRV.make(_Rate(), pm.Poisson.dist(exposure * pt.exp(eta)) / exposure, eta, exposure)
 
 
 @_unweighted.register
@@ -90,7 +113,12 @@ def _(family: Binomial, eta: Any, scale: Any, response: Response) -> Any:
 @_unweighted.register
 def _(family: Quantile, eta: Any, scale: Any, response: Response) -> Any:
     rate = np.sqrt(family.q * (1 - family.q)) / scale
-    return pm.AsymmetricLaplace.dist(mu=eta, b=rate, kappa=np.sqrt(family.q / (1 - family.q)))
+    density = pm.AsymmetricLaplace.dist(mu=eta, b=rate, kappa=np.sqrt(family.q / (1 - family.q)))
+    refusal = Refusal(
+        "A quantile's working likelihood is no model of the response, so none can be drawn. "
+        "Regression.predict gives draws of the quantile."
+    )
+    return LawRV.make(_Working(), draw_with(refusal, (len(response.y),)) + 0 * eta, density)
 
 
 @_unweighted.register
@@ -103,13 +131,6 @@ def _(family: Cox, eta: Any, scale: Any, response: Response) -> Any:
 def likelihood(family: Family, eta: Any, scale: Any, response: Response) -> Any:
     """Return the distribution of `observed_values`. ``scale`` is sigma, or a quantile's scale."""
     dist = _unweighted(family, eta, scale, response)
-    if (response.weights == 1).all():
+    if response.rates or (response.weights == 1).all():
         return dist
     return LawRV.make(_Weighted(), dist, dist, constant(response.weights))
-
-
-def observed_values(family: Family, response: Response) -> np.ndarray:
-    """Return what the likelihood observes."""
-    if isinstance(family, Cox):
-        return response.status
-    return response.y.astype(int) if isinstance(family, Binomial | Poisson) else response.y

@@ -1,5 +1,6 @@
 """The PyMC model of a regression."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.shape_utils import change_dist_size
+from pymc.distributions.transforms import Interval, log
 from pymc.logprob.transforms import Transform
 from scipy import sparse
 
@@ -20,17 +22,19 @@ from fatso_pm.distributions.draws import Refusal, Sampler, draw_with, fold, sign
 from fatso_pm.distributions.graph import constant, dot
 from fatso_pm.distributions.laws import Law, LawRV
 from fatso_pm.distributions.restricted import Restricted, require_density
-from fatso_pm.distributions.support import support_of
+from fatso_pm.distributions.support import interior_point, support_of
 from fatso_pm.distributions.transform import SetTransform
 from fatso_pm.errors import NoModeError
 from fatso_pm.families.quantiles import Quantile
 from fatso_pm.hyperpriors import Hyperpriors
 from fatso_pm.posterior.approximation import Approximation
-from fatso_pm.posterior.likelihood import likelihood, observed_values
-from fatso_pm.posterior.naming import observed_name
+from fatso_pm.posterior.likelihood import likelihood
+from fatso_pm.posterior.naming import observed_name, observed_values
 from fatso_pm.posterior.prior import Coefficients, Shrinkage
-from fatso_pm.selection.strength import reference_strength
+from fatso_pm.posterior.working_scale import working_scales
+from fatso_pm.problem import Problem
 from fatso_pm.selection.tuning import find_fit
+from fatso_pm.solvers.existence import require_proper
 from fatso_pm.solvers.modes import ModeFinder
 
 _JOINT_DRAWS = (
@@ -82,6 +86,21 @@ class _Intercept(Law):
         return params[2]
 
 
+class _Bounded(Law):
+    """A distribution on an interval, which PyMC's own transform and starting point may miss."""
+
+    name, ndim_supp = "Bounded", 0
+
+    def __init__(self, lower: float, upper: float) -> None:
+        self.transform = Interval(lower, upper if upper < np.inf else None)
+
+    def logp(self, value: Any, *params: Any) -> Any:
+        return pm.logp(params[0], value, warn_rvs=False)
+
+    def support_point(self, rv: Any, *params: Any) -> Any:
+        return interior_point(params[0])
+
+
 class Posterior:
     """Everything about a regression's posterior that is worked out before a graph is built.
 
@@ -89,10 +108,8 @@ class Posterior:
     intercept, it joins them in ``coefficients``, and ``beta`` is a slice of that.
     """
 
-    def __init__(self, finder: ModeFinder, other_priors: dict[str, Any]) -> None:
-        self.finder, self.problem = finder, finder.problem
-        problem = self.problem
-        self.hyper = Hyperpriors(problem, other_priors)
+    def __init__(self, problem: Problem, hyper: Hyperpriors) -> None:
+        self.problem, self.hyper = problem, hyper
         require_density(problem.rules)
         if len(weights := problem.response.weights) > 1 and weights.sum() < 1.001:
             raise ValueError(
@@ -100,40 +117,54 @@ class Posterior:
                 "rest on one observation or less. Scale them to sum to the sample size."
             )
         rules = problem.all_rules & self._supports()
-        tied = problem.matrix.intercept and (rules.involved[-1] or INTERCEPT in other_priors)
+        tied = problem.matrix.intercept and (rules.involved[-1] or problem.p in hyper.coefficients)
         self.size = problem.size if tied else problem.p
         self.rules = rules.restrict(np.arange(self.size))
         if len(rules) > len(problem.all_rules):
             require_point(rules)
-        self.shrinkage = Shrinkage(problem, self._temperature())
-        self._require_proper()
-        self.approximation = Approximation(finder, self.hyper, self.shrinkage, self.rules)
+        self._require_proper(Shrinkage(problem, 1.0))
+        self.scales = self._working_scales()
+        self.shrinkage = Shrinkage(problem, 1 / np.average(1 / self.scales, weights=weights))
+        self.approximation = Approximation(
+            ModeFinder(self.weighted), hyper, self.shrinkage, self.rules, self.scales
+        )
 
     def _supports(self) -> ConstraintSet:
         problem = self.problem
-        parts = [ConstraintSet.everything(problem.size)]
-        eye = sparse.eye_array(problem.size, format="csr")
         for name, dist in self.hyper.given.items():
             if not dist.dtype.startswith("float"):
                 raise ValueError(f"other_priors[{name!r}] must be continuous.")
-            if name in problem.labels and not problem.penalised[j := problem.labels.index(name)]:
-                parts.append(own_support(dist, [name]).pull_back(eye[[j]], np.zeros(1)))
-            elif support_of(dist).lower < 0:
+        for name, dist in self.hyper.parameters.items():
+            if support_of(dist).lower < 0:
                 raise ValueError(
                     f"other_priors[{name!r}] must be a distribution on positive numbers."
                 )
+        parts = [ConstraintSet.everything(problem.size)]
+        eye = sparse.eye_array(problem.size, format="csr")
+        for j, dist in self.hyper.coefficients.items():
+            parts.append(own_support(dist, [problem.labels[j]]).pull_back(eye[[j]], np.zeros(1)))
         return ConstraintSet.intersection(parts)
 
-    def _temperature(self) -> float:
-        family = self.problem.family
-        if not isinstance(family, Quantile):
-            return 1.0
-        x = find_fit(self.finder, progressbar=False).mode.solution.x
-        return family.working_scale(self.problem.eta(x), self.problem.response)
-
-    def _require_proper(self) -> None:
+    def _working_scales(self) -> np.ndarray:
+        """Return what divides each row's loss: 1, or the scale of a quantile's likelihood."""
         problem = self.problem
-        if self.shrinkage.proper or is_bounded(self.rules, problem.penalised[: self.size]):
+        if not isinstance(problem.family, Quantile):
+            return np.ones(len(problem.response.y))
+        x = find_fit(ModeFinder(problem), progressbar=False).mode.solution.x
+        return working_scales(problem, problem.family, problem.eta(x))
+
+    @cached_property
+    def weighted(self) -> Problem:
+        """The problem whose loss, divided by one temperature, is that with a scale for each row."""
+        problem, response = self.problem, self.problem.response
+        if not isinstance(problem.family, Quantile):
+            return problem
+        weights = response.weights * self.shrinkage.temperature / self.scales
+        return replace(problem, response=replace(response, weights=weights))
+
+    def _require_proper(self, shrinkage: Shrinkage) -> None:
+        problem = self.problem
+        if shrinkage.proper or is_bounded(self.rules, problem.penalised[: self.size]):
             return
         if problem.prior.learned:
             raise ValueError(
@@ -141,11 +172,17 @@ class Posterior:
                 "strength. Give `lam` or `k`, or a positive l1_ratio."
             )
         try:
-            self.finder.solve(
-                0.0 if self.shrinkage.flat else reference_strength(self.finder)
-            ).checked()
+            require_proper(ModeFinder(problem))
         except NoModeError as error:
             raise ValueError(f"The posterior is improper under {problem.prior}. {error}") from None
+
+    @property
+    def variables(self) -> tuple[list[str], list[str]]:
+        """The names of the model's free variables, and of those derived from them."""
+        free = ["sigma"] * self.random_sigma + ["strength"] * self.problem.prior.learned
+        if self.size > self.problem.p:
+            return [*free, "coefficients"], ["beta", INTERCEPT]
+        return [*free, "beta", *[INTERCEPT] * self.problem.matrix.intercept], []
 
     @property
     def variable_name(self) -> str:
@@ -167,9 +204,13 @@ class Posterior:
         return self.shrinkage.p - chart.projected_dimension(self.problem.penalised[: self.size])
 
     def _positive(self, name: str, scale: float) -> Any:
-        if name in self.hyper.given:
+        if name in self.hyper.parameters:
+            dist = change_dist_size(self.hyper.parameters[name], ())
+            lower, upper = (float(end) for end in support_of(dist)[:2])
+            if (lower, upper) == (0, np.inf):
+                return pm.modelcontext(None).register_rv(dist, name, default_transform=log)
             return pm.modelcontext(None).register_rv(
-                change_dist_size(self.hyper.given[name], ()), name
+                LawRV.make(_Bounded(lower, upper), dist, dist), name
             )
         return pm.HalfNormal(name, constant(scale), default_transform=Softplus(scale))
 
@@ -178,7 +219,7 @@ class Posterior:
         problem, shrinkage, typical = self.problem, self.shrinkage, self.approximation
         sigma, width, gain, log_mass = constant(problem.sigma or 1.0), 1.0, 1.0, 0.0
         if self.random_sigma:
-            sigma = self._positive("sigma", self.hyper.spread)
+            sigma = self._positive("sigma", self.hyper.sigma_scale)
             gain = (constant(typical.sigma) / sigma) ** 2
         if problem.prior.learned:
             scale = self._positive("strength", self.hyper.strength_scale)
@@ -209,7 +250,7 @@ class Posterior:
     def _likelihood(self, product: Any, intercept: Any, sigma: Any) -> Any:
         problem, response = self.problem, self.problem.response
         eta = product + intercept + (constant(response.offset) if response.offset.any() else 0.0)
-        scale = sigma if problem.family.has_sigma else constant(self.shrinkage.temperature)
+        scale = sigma if problem.family.has_sigma else constant(self.scales)
         return likelihood(problem.family, eta, scale, response)
 
     def _prior_draw(self, law: Coefficients, base: Any, width: Any) -> Any:

@@ -4,12 +4,16 @@ import re
 from typing import Any
 
 import numpy as np
+import xarray as xr
 
 from fatso_pm.constraints.labels import INTERCEPT
+from fatso_pm.families.base import Family, Response
+from fatso_pm.families.glm import Binomial, Poisson
+from fatso_pm.families.survival import Cox
 from fatso_pm.problem import Problem
 
 _TAKEN = {"beta", "sigma", "strength", "coefficients", "X", INTERCEPT}
-_TAKEN |= {"predictor", "coefficient", "obs", "chain", "draw", "mean"}
+_TAKEN |= {"predictor", "coefficient", "obs", "chain", "draw", "mean", "working_scale"}
 
 
 def observed_name(problem: Problem) -> str:
@@ -30,13 +34,22 @@ def coefficient_draws(problem: Problem, idata: Any) -> np.ndarray:
     if sorted(map(str, posterior["predictor"].values)) != sorted(problem.names):
         raise ValueError("idata has other predictors than this regression.")
     beta = posterior["beta"].sel(predictor=problem.names).transpose("chain", "draw", ...).to_numpy()
+    if not np.isfinite(beta).all():
+        raise ValueError("idata has draws that are not finite, as an interrupted run leaves them.")
     if not problem.matrix.intercept:
         return beta
     return np.concatenate([beta, posterior[INTERCEPT].to_numpy()[..., None]], axis=-1)
 
 
-def linear_predictor(problem: Problem, draws: np.ndarray, X: Any, offset: np.ndarray) -> np.ndarray:
-    """Return the linear predictor with the axes (chain, draw, row)."""
-    flat = draws.reshape(-1, problem.size)
-    eta = flat[:, : problem.p] @ X.T + flat[:, problem.p :].sum(1, keepdims=True) + offset
-    return eta.reshape(*draws.shape[:2], -1)
+def observed_values(family: Family, response: Response) -> np.ndarray:
+    """Return what the likelihood observes."""
+    if isinstance(family, Cox):
+        return response.status
+    counted = isinstance(family, Binomial | Poisson) and not response.rates
+    return response.y.astype(int) if counted else response.y
+
+
+def observed_data(problem: Problem) -> xr.Dataset:
+    """Return ArviZ's group of that name."""
+    values = observed_values(problem.family, problem.response).copy()
+    return xr.Dataset({observed_name(problem): ("obs", values)}, {"obs": problem.row_numbers})

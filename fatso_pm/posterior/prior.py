@@ -152,7 +152,7 @@ class Coefficients(Law):
         problem = hyper.problem
         self.hyper, self.size = hyper, size
         others = np.flatnonzero(~problem.penalised[:size])
-        self.given = [j for j in others if problem.labels[j] in hyper.given]
+        self.given = list(hyper.coefficients)
         self.default = np.setdiff1d(others, self.given).astype(int)
         self.penalised = np.flatnonzero(problem.penalised)
         self.places = [self.penalised, *([self.default] * bool(len(self.default)))]
@@ -170,9 +170,7 @@ class Coefficients(Law):
             location = hyper.intercept_location * (self.default == hyper.problem.p)
             scale = hyper.coefficient_scales[self.default]
             dists.append(pm.Normal.dist(constant(location), constant(scale), shape=k))
-        return dists + [
-            change_dist_size(hyper.given[hyper.problem.labels[j]], 1) for j in self.given
-        ]
+        return dists + [change_dist_size(hyper.coefficients[j], 1) for j in self.given]
 
     def logp(self, value: Any, *params: Any) -> Any:
         u, total = value * constant(self.factor), constant(np.log(self.factor).sum())

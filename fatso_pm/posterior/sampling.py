@@ -10,11 +10,12 @@ import pytensor.tensor as pt
 import xarray as xr
 
 from fatso_pm.distributions.graph import INTERPRETED
-from fatso_pm.errors import ConvergenceWarning, count, number
+from fatso_pm.errors import ConvergenceWarning
+from fatso_pm.families.quantiles import Quantile
 from fatso_pm.posterior import direct
-from fatso_pm.posterior.likelihood import observed_values
 from fatso_pm.posterior.model import Posterior
-from fatso_pm.posterior.naming import coefficient_draws, observed_name
+from fatso_pm.posterior.naming import coefficient_draws, observed_data, observed_name
+from fatso_pm.posterior.options import read_options
 from fatso_pm.posterior.predictive import pointwise_log_likelihood
 
 MAX_LOG_LIKELIHOOD = 2 * 10**7
@@ -24,7 +25,7 @@ _DIRECT_OPTIONS = {
     "chains",
     "cores",
     "random_seed",
-    "target_accept",
+    "nuts",
     "progressbar",
     "quiet",
 }
@@ -53,13 +54,29 @@ def _slice_options(posterior: Posterior, model: pm.Model, chains: int) -> dict[s
     return {"step": steps, "initvals": starts if len(starts) == chains else None}
 
 
-def _target_accept(posterior: Posterior) -> float:
-    """Take smaller steps than PyMC's default, unless the posterior is close to Gaussian."""
-    problem = posterior.problem
-    if posterior.random_sigma and problem.n < 10:
-        return 0.98  # sigma and the strength trade off in a funnel
-    plenty = problem.family.has_sigma and problem.n >= 100 * problem.size
-    return 0.8 if plenty and not len(posterior.rules) else 0.85
+def _complete_part(idata: xr.DataTree, chains: int, draws: int) -> xr.DataTree:
+    """After an interrupt, which nutpie pads with NaN, keep the largest block of real draws."""
+    lengths = np.zeros(0, int)
+    if "posterior" in idata.children and len(idata["posterior"].data_vars):
+        first = next(iter(idata["posterior"].data_vars.values())).to_numpy()
+        real = np.isfinite(first).all(axis=tuple(range(2, first.ndim)))
+        lengths = np.minimum.accumulate(real, axis=1).sum(1)
+    if len(lengths) == chains and lengths.min() >= draws:
+        return idata
+    if not lengths.any():
+        raise KeyboardInterrupt
+    length = max(lengths, key=lambda length: length * (lengths >= length).sum())
+    kept = np.flatnonzero(lengths >= length)
+    groups = {"/": idata.to_dataset()}
+    for name, group in idata.children.items():
+        part = {"chain": kept} | ({} if name.startswith("warmup") else {"draw": slice(length)})
+        groups[name] = group.to_dataset().isel(part, missing_dims="ignore")
+    warnings.warn(
+        f"Sampling was interrupted. The result has {len(kept)} chains of {length} draws.",
+        ConvergenceWarning,
+        stacklevel=4,
+    )
+    return xr.DataTree.from_dict(groups)
 
 
 def diagnose(idata: xr.DataTree) -> list[str]:
@@ -73,6 +90,8 @@ def diagnose(idata: xr.DataTree) -> list[str]:
     posterior = idata["posterior"].dataset
     shape = posterior.sizes["chain"], posterior.sizes["draw"], -1
     values = np.concatenate([v.to_numpy().reshape(shape) for v in posterior.values()], axis=-1)
+    if not np.isfinite(values).all():
+        return [*found, "some draws are not finite"]
     values = values[..., np.ptp(values, axis=(0, 1)) > 1e-12 * np.abs(values).max((0, 1))]
     if shape[1] < 100:
         found.append(f"{shape[1]} draws are too few to check convergence")
@@ -94,26 +113,24 @@ def sample(
     **options: Any,
 ) -> xr.DataTree:
     """Take the short way through nutpie if the options allow it, and `pymc.sample` otherwise."""
-    problem, convex = posterior.problem, posterior.rules.convex
-    options["chains"] = count("chains", options.get("chains") or 4, 1)
-    default = 1000 if problem.p <= 50 else 2000
-    options["draws"] = count("draws", default if options["draws"] is None else options["draws"], 1)
-    if convex and "step" not in options and "target_accept" not in (options.get("nuts") or {}):
-        usual = _target_accept(posterior)
-        options["target_accept"] = number(
-            "target_accept", options.get("target_accept", usual), 0, 1
-        )
-    if options.keys() <= _DIRECT_OPTIONS and direct.is_supported(posterior):
+    problem, options = posterior.problem, read_options(posterior, options)
+    if (asked := options.get("idata_kwargs", {}).pop("log_likelihood", None)) is not None:
+        log_likelihood = bool(asked)
+    if options.get("idata_kwargs") == {}:
+        del options["idata_kwargs"]
+    if log_likelihood and "var_names" in options:
+        needed = {*posterior.variables[0], *posterior.variables[1]} - {"strength", "coefficients"}
+        options["var_names"] = sorted(needed.union(options["var_names"]))
+    plain = options.keys() <= _DIRECT_OPTIONS and len(options.get("nuts", ())) == 1
+    if plain and direct.is_supported(posterior):
         idata = direct.sample_directly(posterior, **options)
-        observed = "obs", observed_values(problem.family, problem.response).copy()
-        idata["observed_data"] = xr.Dataset(
-            {observed_name(problem): observed}, {"obs": problem.row_numbers}
-        )
+        idata["observed_data"] = observed_data(problem)
     else:
         model = posterior.build()
-        if not convex and "step" not in options:
+        if not posterior.rules.convex:
             options = _slice_options(posterior, model, options["chains"]) | options
         idata = pm.sample(model=model, compute_convergence_checks=False, **options)
+    idata = _complete_part(idata, options["chains"], options["draws"])
 
     draws = idata["posterior"]
     draws.attrs["prior"] = (
@@ -124,7 +141,7 @@ def sample(
         log_likelihood = entries <= MAX_LOG_LIKELIHOOD and "var_names" not in options
     if log_likelihood:
         sigma = draws["sigma"].to_numpy()[..., None] if "sigma" in draws else problem.sigma
-        scale = sigma if problem.family.has_sigma else posterior.shrinkage.temperature
+        scale = sigma if problem.family.has_sigma else posterior.scales
         values = pointwise_log_likelihood(problem, coefficient_draws(problem, idata), scale)
         coords = {
             "chain": draws["chain"].values,
@@ -136,6 +153,10 @@ def sample(
         )
     if not problem.family.has_sigma:
         draws.attrs["working_scale"] = posterior.shrinkage.temperature
+    if isinstance(problem.family, Quantile):
+        stored = idata["constant_data"].to_dataset() if "constant_data" in idata else xr.Dataset()
+        scales = xr.DataArray(posterior.scales, {"obs": problem.row_numbers})
+        idata["constant_data"] = stored.assign(working_scale=scales)
     if compute_convergence_checks and (found := diagnose(idata)):
         warnings.warn(
             f"Do not trust these draws yet: {'; '.join(found)}.", ConvergenceWarning, stacklevel=3

@@ -10,7 +10,7 @@ import pandas as pd
 import xarray as xr
 
 from fatso_pm.errors import ConvergenceError, NoModeError
-from fatso_pm.posterior.naming import coefficient_draws, observed_name
+from fatso_pm.posterior.naming import coefficient_draws, observed_name, observed_values
 from fatso_pm.problem import Problem
 from fatso_pm.results import Fit
 
@@ -35,7 +35,7 @@ def summarise(
     """Summarise the coefficients, sigma, the strength and the slack of each inequality."""
     draws = coefficient_draws(problem, idata)
     if "observed_data" in idata and (name := observed_name(problem)) in idata["observed_data"]:
-        own = problem.response.y if problem.family.has_intercept else problem.response.status
+        own = observed_values(problem.family, problem.response)
         if not np.array_equal(idata["observed_data"][name], own):
             raise ValueError("idata is the posterior of other data than this regression's.")
     scalars = [name for name in ("sigma", "strength") if name in idata["posterior"]]
@@ -46,9 +46,7 @@ def summarise(
         rules.margins(draws),
     ]
     values = xr.Dataset({"value": (("chain", "draw", "row"), np.concatenate(columns, axis=-1))})
-    with warnings.catch_warnings():
-        # Coefficients that the rules fix have no R-hat.
-        warnings.simplefilter("ignore", RuntimeWarning)
+    with np.errstate(divide="ignore", invalid="ignore"):  # what the rules fix has no R-hat
         table = pd.DataFrame(arviz_stats.summary(values, **{"round_to": "none"} | options))
     table.index = [
         *problem.labels,
@@ -57,7 +55,8 @@ def summarise(
     ]
     try:
         fit = find_map()
-    except (NoModeError, ConvergenceError):
+    except (NoModeError, ConvergenceError) as error:
+        warnings.warn(f"The table has no column for the mode. {error}", stacklevel=3)
         return table
     b, binding = fit.mode.coefficients, np.isin(rules.all_labels, fit.binding)
     others = [fit.sigma if name == "sigma" else np.nan for name in scalars]

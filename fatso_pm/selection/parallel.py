@@ -1,5 +1,6 @@
 """Run independent fits through joblib, with a progress bar."""
 
+import threading
 import time
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -18,13 +19,33 @@ def _threads() -> ThreadpoolController:
     return ThreadpoolController()
 
 
-def one_thread() -> Any:
-    """Limit BLAS to one thread, so that rounding does not depend on the number of workers."""
-    return _threads().limit(limits=1, user_api="blas")
+class _OneThread:
+    """Limits BLAS to one thread, so that rounding does not depend on the number of workers.
+
+    The limit is the whole process's, so the first thread in sets it and the last one out lifts it.
+    """
+
+    def __init__(self) -> None:
+        self.lock, self.users = threading.Lock(), 0
+
+    def __enter__(self) -> None:
+        with self.lock:
+            if not self.users:
+                self.limit = _threads().limit(limits=1, user_api="blas")
+            self.users += 1
+
+    def __exit__(self, *error: Any) -> None:
+        with self.lock:
+            self.users -= 1
+            if not self.users:
+                self.limit.restore_original_limits()
+
+
+one_thread = _OneThread()
 
 
 def _run(function: Callable, task: Any) -> Any:
-    with one_thread():
+    with one_thread:
         return function(task)
 
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+from scipy import linalg
 
 from fatso_pm.errors import NoModeError
 from fatso_pm.families.quantiles import Quantile
@@ -11,15 +12,31 @@ from fatso_pm.problem import Problem
 from fatso_pm.solvers.losses import ApproximateLoss
 from fatso_pm.solvers.modes import Mode, ModeFinder, unrestricted
 
+TIED = 1e-7  # quantiles closer than this share of the residuals' size coincide
+MOST_TIED = 0.5
+
 
 def _densities(problem: Problem, family: Quantile) -> np.ndarray:
     """Estimate each row's density at its quantile, as Hendricks and Koenker do, times weights."""
     h = family.bandwidth(problem.n)
     fits = [ModeFinder(replace(problem, family=Quantile(family.q + s))).solve(0.0) for s in (h, -h)]
     upper, lower = (fit.problem.eta(fit.solution.x) for fit in fits)
+    response, gap = problem.response, upper - lower
+    rounding = TIED * np.average(np.abs(response.y - (upper + lower) / 2), weights=response.weights)
+    tied = np.average(np.abs(gap) <= rounding, weights=response.weights)
     # R's quantreg subtracts 2**-26 whatever the units; here that shrinks with a small response.
-    gap = upper - lower - 2.0**-26 * min(1.0, 1e3 * np.abs(upper - lower).mean())
-    return problem.response.weights * np.where(gap > 0, 2 * h / np.where(gap > 0, gap, 1), 0)
+    gap = (gap - 2.0**-26 * min(1.0, 1e3 * np.abs(gap).mean())) * (gap > rounding)
+    densities = response.weights * np.where(gap > 0, 2 * h / np.where(gap > 0, gap, 1), 0)
+    every = np.arange(problem.size)
+    covered = problem.matrix.gram(every, every, response.weights * (gap > 0))
+    whole = problem.matrix.gram(every, every, response.weights)
+    if tied > MOST_TIED or linalg.eigvalsh(covered, whole)[0] < TIED:
+        raise ValueError(
+            f"The quantiles {family.q - h:.3g} and {family.q + h:.3g} coincide in too many rows, "
+            "as they do when the response has ties or a group has few rows. So there is no density "
+            "to base a covariance or an approximation on. Use bootstrap() or the exact mode."
+        )
+    return densities
 
 
 def approximate_finder(finder: ModeFinder) -> ModeFinder:
