@@ -20,6 +20,8 @@ from fatso_pm.solvers.starts import Lifted, initial_estimators, solve_cones, sol
 from fatso_pm.solvers.tangents import ConeCuts, ConeTangent, FunctionTangent, Tangent
 
 MAX_CURVED = 500
+# A rule's curvature can dwarf the loss's. Planes that hold on the whole set can do with less of it.
+BEND_SHARES = (1.0, 1e-3, 1e-6, 0.0)
 
 
 def _convexified(hessian: np.ndarray, normals: np.ndarray, curvature: float) -> np.ndarray:
@@ -134,6 +136,7 @@ class Solver:
         keep = tangents[-1].keep
         x = np.where(np.abs(x) * self._leverage < 1e-6 * length, 0.0, x)
         first, best = len(x) + len(self.flat.b), None
+        share, *shares = BEND_SHARES
         for _ in range(200 if keep else 15):
             planes, bends, forces = zip(
                 *(tangent.linearise(x) for tangent in tangents), strict=True
@@ -143,12 +146,15 @@ class Solver:
             rows = slice(first, len(x) + len(rules.b))
             normals = program.matrix(x)[rows].toarray()
             near = np.abs(normals @ x - program.rows.h[rows]) < 1e-4 * length
-            hessian = _convexified(quadratic.hessian + bend, normals[near], curvature)
+            hessian = _convexified(quadratic.hessian + share * bend, normals[near], curvature)
             linear = quadratic.gradient(x) - hessian @ x + np.sum(forces, axis=0)
             model = DenseQuadratic(hessian, linear, quadratic.scale, curvature)
             solution = _first_solution(program, model, k, [x, feasible] if keep else [x])
             if solution is None:
-                break
+                if not keep or not bend.any() or not shares:
+                    break
+                share = shares.pop(0)
+                continue
             parts = np.split(solution.duals[rows], np.cumsum([len(p.b) for p in planes])[:-1])
             wrong = max(t.learn(part) for t, part in zip(tangents, parts, strict=True))
             step, x = solution.x - x, solution.x

@@ -152,7 +152,7 @@ class _Run:
         self.penalty, self.rows = program.penalty.times(k), program.at_strength(k)
         self.x = np.array(start.x if isinstance(start, Solution) else start, dtype=float)
         q, m = len(self.x), len(self.rows.h)
-        self.first_size = np.abs(self.x).max()
+        self.first_size, self.stiffness = np.abs(self.x).max(), 1.0
         self.kinked = self.penalty.kinked | program.in_ball
         self.duals = np.zeros(m)
         absent = np.diff(self.rows.indptr) == 0
@@ -169,7 +169,8 @@ class _Run:
     @property
     def reach(self) -> float:
         """The size against which a coordinate is mere rounding."""
-        return float(np.abs(self.x).max() + self.quadratic.scale / self.quadratic.curvature / 10)
+        typical = self.quadratic.scale / self.quadratic.curvature
+        return float(np.abs(self.x).max() + typical / 10) / self.stiffness
 
     @property
     def scale(self) -> float:
@@ -294,6 +295,10 @@ class _Run:
                 break
             if not waiting:
                 misses += 1
+            if not waiting and optimality > ACCEPTED:
+                # Under a stiff penalty, what was rounded to a corner may have been the answer.
+                ridge = self.penalty.l2 + self.penalty.fatso**2
+                self.stiffness = 1 + float(ridge.max()) / quadratic.curvature
         if not optimality <= ACCEPTED:
             raise ConvergenceError(
                 f"The solver stopped with an optimality residual of {optimality:.1e}. Columns "

@@ -12,11 +12,19 @@ from fatso_pm.constraints.sets import ConstraintSet
 SMALL_EIGENVALUE = 1e-4
 # An eigenvalue this far below zero, relative to the largest, is more than rounding.
 NEGATIVE_EIGENVALUE = 1e-13
+# Planes at less than this angle cannot share a load without multipliers that are mostly rounding.
+PARALLEL = 1e-6
 
 
 def _rows(A: np.ndarray, b: np.ndarray, equal: np.ndarray, label: str) -> ConstraintSet:
     A = np.where(np.abs(A) > 1e-14 * np.abs(A).max(1, keepdims=True, initial=0), A, 0.0)
     return ConstraintSet(sparse.csr_array(A), b, equal, [label] * len(b), [label] * len(b))
+
+
+def _last_of_each_direction(A: np.ndarray) -> np.ndarray:
+    """Mark the rows that no later row is nearly parallel to."""
+    unit = A / np.maximum(np.linalg.norm(A, axis=1, keepdims=True), 1e-300)
+    return ~np.triu(unit @ unit.T > 1 - PARALLEL**2 / 2, 1).any(axis=1)
 
 
 def _bend(
@@ -86,10 +94,12 @@ class ConeCuts:
         # The multiplier's axes and their diagonals can express any multiplier close to it.
         axes = (null @ np.linalg.eigh(dual)[1]).T
         diagonals = [a + sign * b for a, b in itertools.combinations(axes, 2) for sign in (1, -1)]
-        self.vectors = V = np.vstack([self.kept, vectors[:, broken].T, axes, *diagonals])
-        # Dropping a plane that carried weight would let the steps go round in circles.
-        self.always = np.arange(len(V)) < len(self.kept) + broken.sum()
+        V = np.vstack([self.kept, vectors[:, broken].T, axes, *diagonals])
         A = -np.einsum("ai,qij,aj->aq", V, self.slices, V)
+        distinct = _last_of_each_direction(A)
+        # Dropping a plane that cut off a step would let the steps go round in circles.
+        self.always = np.flatnonzero(distinct) < len(self.kept) + broken.sum()
+        self.vectors, V, A = V[distinct], V[distinct], A[distinct]
         b = np.einsum("ai,ij,aj->a", V, self.rule.constant, V)
         bend = _bend(self.slices, null, vectors[:, ~small], values[~small], dual)
         return _rows(A, b, np.zeros(len(b), bool), self.rule.label), bend, 0 * x
