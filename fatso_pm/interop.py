@@ -6,6 +6,8 @@ from typing import Any
 import pymc as pm
 import pymc.dims
 
+from fatso_pm.distributions.fatso import FATSO
+
 __all__ = ["Factory"]
 
 
@@ -47,12 +49,19 @@ class Factory:
                 "term, as in y ~ c(a, b, d)."
             )
         arguments = {
-            key: value.create_variable(f"{name}_{key}")
-            if hasattr(value, "create_variable")
-            else value
+            key: self._argument(f"{name}_{key}", value)
             for key, value in (self.kwargs | kwargs).items()
         }
         return self.distribution(name, *self.args, dims=dims, **arguments)
+
+    def _argument(self, name: str, value: Any) -> Any:
+        if not hasattr(value, "create_variable"):
+            return value
+        variable, dims = value.create_variable(name), getattr(value, "dims", None)
+        if self.distribution is not FATSO or not dims:
+            return variable
+        # Factories match axes by their dims, and plain tensors would match them by position.
+        return pm.dims.as_xtensor(variable, dims=(dims,) if isinstance(dims, str) else tuple(dims))
 
     def create_variable(self, name: str, xdist: bool = False) -> Any:
         """Add the variable to the current model; with ``xdist``, return it with named dims."""

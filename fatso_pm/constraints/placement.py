@@ -14,7 +14,7 @@ from fatso_pm.constraints.moments import truncated_moments
 
 @dataclass(frozen=True, eq=False)
 class Fixed:
-    """``y = centre + root @ z``."""
+    """``y = centre + width * root @ z``, where ``width`` is 1 until the prior is widened."""
 
     centre: np.ndarray
     root: sparse.csr_array
@@ -149,7 +149,8 @@ def _place_part(part: Part, mean: np.ndarray) -> tuple[np.ndarray, np.ndarray, P
     # The symmetric root keeps free coordinates close to coefficients, for diagonal adaptation.
     root = axes.T / values @ axes
     if block.curved.curved:
-        return centre, root, Body(part, centre)
+        is_cone = block.curved.is_cone and not block.h.any() and not block.origin.any()
+        return centre, root, Body(part, centre, sparse.csr_array([[1.0]]) if is_cone else None)
     centre = root @ root @ (mean + targets @ rows)
     return (
         centre,

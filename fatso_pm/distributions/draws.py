@@ -11,20 +11,20 @@ import pytensor.tensor as pt
 from pymc.distributions.dist_math import normal_lcdf
 from pymc.distributions.shape_utils import change_dist_size
 from pymc.pytensorf import find_rng_nodes, reseed_rngs
-from pytensor.compile import SharedVariable
 from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
 from pytensor.graph.replace import graph_replace
-from pytensor.graph.traversal import graph_inputs
 from pytensor.link.numba.dispatch.basic import numba_funcify, numba_njit
 from pytensor.tensor.basic import infer_static_shape
+from pytensor.xtensor.type import XTensorType, as_xtensor
 
 from fatso_pm.constraints.hull import Chain, as_chain, split
 from fatso_pm.constraints.sets import ConstraintSet
-from fatso_pm.distributions.graph import INTERPRETED
+from fatso_pm.distributions.graph import INTERPRETED, data_in, double_precision, without_dims
 
 LEAST_ACCEPTANCE = 1e-3
 POOL = 20_000
+_SEEDS = 2**31 - 1  # JAX in single precision has no larger integers
 
 
 class Draw(Op):
@@ -66,9 +66,10 @@ def _numba_draw(op: Draw, node: Apply, **kwargs: Any) -> Callable:
 def draw_with(sampler: Callable, shape: tuple) -> Any:
     """Return a graph that draws an array of this shape from ``sampler``."""
     _, seed = pt.random.integers(
-        0, 2**62, rng=pt.random.shared_rng(seed=None), return_next_rng=True
+        0, _SEEDS, rng=pt.random.shared_rng(seed=None), return_next_rng=True
     )
-    pieces = [x for v in getattr(sampler, "data", []) for x in (v.shape, v.ravel())]
+    data = [without_dims(v) for v in getattr(sampler, "data", [])]
+    pieces = [x for v in data for x in (v.shape, v.ravel())]
     numbers = pt.concatenate([pt.zeros(1, dtype="float64"), *pieces])
     return Draw(sampler)(seed, pt.as_tensor(shape, dtype="int64"), numbers).astype("floatX")
 
@@ -92,16 +93,13 @@ class Sampler:
 
     def __init__(self, base: Any, rules: ConstraintSet, restrict: Callable, propose: bool) -> None:
         self.base, self.rules, self.restrict, self.propose = base, rules, restrict, propose
-        self.data = [
-            v
-            for v in graph_inputs([base])
-            if isinstance(v, SharedVariable) and isinstance(v.type, pt.TensorType)
-        ]
+        self.data = data_in(base)
 
     def __call__(self, seed: np.ndarray, shape: np.ndarray, numbers: np.ndarray) -> np.ndarray:
         method = _prepared(self, numbers.tobytes())
         count = int(np.prod(shape[: len(shape) - self.base.ndim]))
-        return np.array(method(count, np.random.default_rng(int(seed))).reshape(shape), order="C")
+        draws = method(count, np.random.default_rng(int(seed)))
+        return np.array(draws.reshape(shape), dtype=float, order="C")
 
     def frozen_base(self, numbers: np.ndarray) -> Any:
         """Return the base with the current values of its data as constants."""
@@ -109,7 +107,8 @@ class Sampler:
         for v in self.data:
             shape, rest = rest[: v.ndim].astype(int), rest[v.ndim :]
             value, rest = rest[: shape.prod()], rest[shape.prod() :]
-            values[v] = pt.constant(value.reshape(shape).astype(v.dtype))
+            fixed = pt.constant(value.reshape(shape).astype(v.dtype))
+            values[v] = as_xtensor(fixed, v.dims) if isinstance(v.type, XTensorType) else fixed
         return graph_replace(self.base, values) if values else self.base
 
 
@@ -117,9 +116,8 @@ class _Rejection:
     def __init__(self, base: Any, rules: ConstraintSet) -> None:
         count = pt.lscalar()
         self.rules = rules
-        self.function = pm.compile(
-            [count], change_dist_size(base, (count,), expand=True), mode=INTERPRETED
-        )
+        proposals = without_dims(change_dist_size(base, (count,), expand=True))
+        self.function = pm.compile([count], proposals, mode=INTERPRETED)
         self.rngs = find_rng_nodes(self.function.maker.fgraph.outputs)
         size = self.propose(1, np.random.default_rng(0))[0].size
         self.most = max(10, 2 * 10**6 // size)
@@ -129,7 +127,7 @@ class _Rejection:
 
     def propose(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         reseed_rngs(self.rngs, int(rng.integers(2**62)))
-        draws = self.function(count).reshape(count, -1, self.rules.size)
+        draws = self.function(count).astype(float).reshape(count, -1, self.rules.size)
         return draws, (self.rules.margins(draws) >= 0).all(-1)
 
     def __call__(self, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -173,8 +171,10 @@ def _prepared(sampler: Sampler, numbers: bytes) -> Callable[[int, np.random.Gene
     return lambda count, rng: pool[rng.choice(len(pool), count, replace=count > len(pool))]
 
 
+@double_precision()
 def truncated_normal(mu: Any, sigma: Any, lower: Any, upper: Any, shape: tuple) -> Any:
     """Draw by the inverse CDF in the nearer tail. PyMC's own would run in object mode."""
+    mu, sigma = (pt.as_tensor(value).astype("float64") for value in (mu, sigma))
     a, b = (lower - mu) / sigma, (upper - mu) / sigma
     sign = pt.switch(a > -b, -1.0, 1.0)
     low, high = (

@@ -19,12 +19,16 @@ from pymc.pytensorf import normalize_rng_param
 from pymc.util import check_dist_not_registered
 from pytensor.tensor.random.utils import normalize_size_param
 
+from fatso_pm.distributions.arguments import by_batch_dims, check_last_axis, refuse_rng
 from fatso_pm.distributions.direction import direction
 from fatso_pm.distributions.graph import is_random_variable, vector_length
 from fatso_pm.distributions.support import support_of
-from fatso_pm.errors import given
+from fatso_pm.errors import given, listing
 from fatso_pm.geometry.parameters import lam_to_scale, to_ratio
 from fatso_pm.geometry.volume import KNOTS, log_volume, volume_spline
+
+_PARAMETERS = ("m", "rho", "ratio", "lam", "scale", "nu")
+_PYMC_KEYWORDS = ("rng", "return_next_rng")  # what PyMC itself passes to a `.dist()` with a shape
 
 
 def norm(value: Any, ratio: Any) -> Any:
@@ -38,14 +42,14 @@ def norm(value: Any, ratio: Any) -> Any:
 def _log_volume(p: int, ratio: Any) -> Any:
     """Return the unit ball's log volume: exact for a constant ratio, and otherwise a spline."""
     if isinstance(ratio, pt.TensorConstant):
-        return np.vectorize(log_volume)(p, ratio.data)
-    at = pt.clip(pt.log(pt.maximum(ratio - 1, 1e-30)), KNOTS[0], KNOTS[-1] - 1e-9)
+        return np.vectorize(log_volume)(p, ratio.data.astype(float)).astype(ratio.dtype)
+    at = pt.clip(pt.log(pt.maximum(ratio.astype("float64") - 1, 1e-30)), KNOTS[0], KNOTS[-1] - 1e-9)
     at = pt.switch(pt.isnan(at), 0.0, at)
     step = KNOTS[1] - KNOTS[0]
     piece = pt.floor((at - KNOTS[0]) / step).astype("int64")
     t = at - KNOTS[0] - step * piece
     a, b, c, d = (pt.constant(row)[piece] for row in volume_spline(p))
-    return ((a * t + b) * t + c) * t + d
+    return (((a * t + b) * t + c) * t + d).astype(ratio.dtype)
 
 
 class FATSORV(SymbolicRandomVariable):
@@ -155,6 +159,7 @@ def _fatso_support_point(op: FATSORV, rv: Any, rng: Any, size: Any, *params: Any
 
 
 def _checked(name: str, value: Any, least: float) -> Any:
+    value = by_batch_dims(name, value, None)
     if isinstance(value, pt.Variable) and not isinstance(value, pt.TensorConstant):
         if is_random_variable(value) and value.name is None:
             raise ValueError(f"{name} must be a number or a variable of the model, not a .dist().")
@@ -163,6 +168,16 @@ def _checked(name: str, value: Any, least: float) -> Any:
     if not ((array > least) & (array < np.inf)).all():
         raise ValueError(f"{name} must be finite and above {least:g}; got {value}.")
     return array
+
+
+def _check_keywords(kwargs: dict[str, Any]) -> None:
+    known = ("shape", *_PYMC_KEYWORDS) if kwargs.get("shape") is not None else ("shape",)
+    if stray := [key for key in kwargs if key not in known]:
+        raise TypeError(
+            f"FATSO has no argument {listing(stray)} here. Its selectivity is ratio, m or rho, "
+            "its strength is scale or lam, its tails are nu or radius, and its length is the last "
+            "axis of shape, or of dims for a named variable."
+        )
 
 
 def _check_radius(radius: Any) -> None:
@@ -225,7 +240,10 @@ class FATSO(Continuous):
             return kind.rv_op(*params, **kwargs)
 
     def __new__(cls, name: str, **kwargs: Any) -> Any:
+        refuse_rng("FATSO", kwargs)
         check_last_axis(kwargs)
+        for key in kwargs.keys() & _PARAMETERS:
+            kwargs[key] = by_batch_dims(key, kwargs[key], kwargs.get("dims"))
         return super().__new__(cls, name, **kwargs)
 
     @classmethod
@@ -242,8 +260,7 @@ class FATSO(Continuous):
         **kwargs: Any,
     ) -> Any:
         """Return the distribution without a name. Inside `Constrained`, ``shape`` is optional."""
-        for stray in kwargs.keys() & {"k", "sigma", "mu", "sd", "alpha"}:
-            raise TypeError(f"FATSO has no argument {stray!r}; its strength is scale or lam.")
+        _check_keywords(kwargs)
         spellings = {"m": m, "rho": rho, "ratio": ratio}
         spelling = str(given("selectivity", required=True, **spellings))
         strength = given("strength", required=True, lam=lam, scale=scale, radius=radius)
@@ -274,6 +291,8 @@ class FATSO(Continuous):
             x if isinstance(x, pt.Variable) else pt.constant(x, dtype=pm.pytensorf.floatX(x).dtype)
             for x in (ratio, *law)
         ]
+        if isinstance(params[0], pt.TensorConstant) and (params[0].data <= 1).any():
+            raise ValueError(f"{spelling} rounds to 1 in {params[0].dtype}; give a larger one.")
         axes = len(kwargs["shape"]) if isinstance(kwargs["shape"], tuple | list) else 1
         if axes == 1 and any(param.ndim for param in params):
             raise ValueError(
@@ -296,24 +315,3 @@ class UnsizedFATSO:
 
     def __repr__(self) -> str:
         return "FATSO.dist(...) without a shape; pass shape= to draw from it or evaluate it"
-
-
-def check_last_axis(kwargs: dict[str, Any]) -> list | None:
-    """Check that dims, shape and observed agree on the last axis, and return its labels."""
-    model, dims, lengths, labels = pm.modelcontext(None), kwargs.get("dims"), {}, None
-    dim = dims if isinstance(dims, str) or dims is None else dims[-1]
-    if dim is not None:
-        if dim not in model.dim_lengths:
-            raise KeyError(f"Dimension {dim!r} is unknown to the model: add it to coords.")
-        lengths["dims"], labels = vector_length(model.dim_lengths[dim]), model.coords.get(dim)
-    if kwargs.get("shape") is not None:
-        lengths["shape"] = vector_length(kwargs["shape"])
-    if (observed := kwargs.get("observed")) is not None:
-        lengths["observed"] = vector_length(
-            tuple(pt.as_tensor(getattr(observed, "values", observed)).shape)
-        )
-    if len(set(lengths.values())) > 1:
-        raise ValueError(f"The last axis has different lengths: {lengths}.")
-    if not lengths and "dist" not in kwargs:
-        raise ValueError("FATSO is a distribution of vectors: give dims or shape.")
-    return None if labels is None else list(labels)

@@ -1,6 +1,6 @@
 """Small tools for building and evaluating PyTensor graphs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,6 +10,7 @@ import pytensor
 import pytensor.tensor as pt
 from pymc.distributions.distribution import SymbolicRandomVariable, support_point
 from pymc.distributions.truncated import TruncatedRV
+from pytensor.compile import SharedVariable
 from pytensor.graph.basic import Constant
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.rewriting.utils import rewrite_graph
@@ -99,6 +100,12 @@ def is_random(variable: Any) -> bool:
     return any(isinstance(v.type, RandomType) for v in ancestors([variable]))
 
 
+def data_in(variable: Any) -> list:
+    """Return the containers, such as `pm.Data` and the lengths of dims, that a graph reads."""
+    shared = (v for v in graph_inputs([variable]) if isinstance(v, SharedVariable))
+    return [v for v in shared if not isinstance(v.type, RandomType)]
+
+
 def constant_value(variable: Any) -> np.ndarray | None:
     """Return the value of a graph that has only constants: no data and no random variables."""
     if isinstance(variable, Constant):
@@ -133,7 +140,7 @@ def _centre(variable: Any) -> Any:
     while parents := [v for v in ancestors([graph]) if is_random_variable(v) and v not in drawn]:
         parent = parents[0]
         try:
-            point = _support_point_alone(parent)
+            point = support_point_alone(parent)
         except NotImplementedError:
             drawn.add(parent)
             continue
@@ -141,7 +148,7 @@ def _centre(variable: Any) -> Any:
     return as_xtensor(graph, variable.dims) if isinstance(variable.type, XTensorType) else graph
 
 
-def _support_point_alone(rv: Any) -> Any:
+def support_point_alone(rv: Any) -> Any:
     """Return the support point without ``rv`` in its graph, where it only lends its shape."""
     point = support_point(rv)
     if rv in ancestors([point]):
@@ -157,20 +164,42 @@ def shape_of(variable: Any) -> tuple:
     return tuple(shape[i] if n is None else n for i, n in enumerate(variable.type.shape))
 
 
-def typical(variable: Any) -> Any:
-    """Replace the model's variables in a graph by their support points. Data stay as they are."""
+def model_variables(variable: Any) -> list:
+    """Return the named random variables and deterministics that a graph reads directly."""
     named = [v for v in ancestors([variable]) if v.name and v.owner and is_random(v)]
     named = [v for v in named if not isinstance(v.type, RandomType)]
-    if variable in named:
-        return _centre(variable)
-    outermost = [v for v in ancestors([variable], blockers=named) if v in named]
-    points = {v: v.type.filter_variable(_centre(v)) for v in outermost}
+    return [v for v in ancestors([variable], blockers=named) if v in named]
+
+
+def typical(variable: Any) -> Any:
+    """Replace the model's variables in a graph by their support points. Data stay as they are."""
+    points = {v: v.type.filter_variable(_centre(v)) for v in model_variables(variable)}
+    if variable in points:
+        return points[variable]
     return graph_replace(variable, points) if points else variable
+
+
+def given_parameters(function: Callable[[Any], Any], dist: Any) -> Any:
+    """Apply a function such as a log CDF to a distribution, with the model's variables held.
+
+    PyMC would otherwise try to integrate them out of a `pm.CustomDist`.
+    """
+    stand_ins = {v: v.type() for v in model_variables(dist)}
+    result = pt.as_tensor(function(graph_replace(dist, stand_ins) if stand_ins else dist))
+    return graph_replace(result, {new: old for old, new in stand_ins.items()}, strict=False)
+
+
+def vector_logp(dist: Any, value: Any) -> Any:
+    """Return the log density of each vector on the last axis, under scalars or vectors."""
+    # By now PyMC may have opened a CustomDist into plain steps, which have no ndim_supp.
+    logp = pm.logp(dist, value, warn_rvs=False)
+    return logp.sum(-1) if logp.ndim >= max(dist.ndim, value.ndim) else logp
 
 
 def evaluate(variables: Sequence[Any]) -> list[np.ndarray]:
     """Evaluate graphs once, at the support points of the model's variables."""
-    outputs = [without_dims(typical(pt.as_tensor(variable))) for variable in variables]
+    graphs = [v if isinstance(v, pt.Variable) else pt.as_tensor(v) for v in variables]
+    outputs = [without_dims(typical(graph)) for graph in graphs]
     return pm.compile([], outputs, mode=INTERPRETED, random_seed=0)()
 
 

@@ -15,6 +15,9 @@ from fatso_pm.distributions.draws import Draw
 from fatso_pm.distributions.frozen import Frozen
 from fatso_pm.distributions.projection import SoftProjection
 
+# Newton's method stops at this residual, or at this many roundings of each slack.
+_TOLERANCE, _ROUNDINGS = 1e-11, 50
+
 
 @jax_funcify.register(Frozen)
 def _frozen(op: Frozen, **kwargs: Any) -> Callable:
@@ -39,10 +42,14 @@ def _direction(op: DirectionRV, node: Any) -> Callable:
 
 @jax_funcify.register(Draw)
 def _draw(op: Draw, node: Any, **kwargs: Any) -> Callable:
-    result = jax.ShapeDtypeStruct(node.outputs[0].type.shape, "float64")
-    return lambda *inputs: jax.pure_callback(
-        lambda *a: op.sampler(*map(np.asarray, a)), result, *inputs
-    )
+    dtype = jax.dtypes.canonicalize_dtype("float64")
+    result = jax.ShapeDtypeStruct(node.outputs[0].type.shape, dtype)
+
+    def draw(seed: Any, shape: Any, numbers: Any) -> np.ndarray:
+        drawn = op.sampler(np.asarray(seed), np.asarray(shape), np.asarray(numbers, dtype=float))
+        return drawn.astype(dtype)
+
+    return lambda *inputs: jax.pure_callback(draw, result, *inputs)
 
 
 def _residual(Q: Any, w: Any, t: Any) -> Any:
@@ -74,14 +81,17 @@ def _newton(Q: Any, w: Any, t: Any, tolerance: Any) -> Any:
 
 @jax.custom_jvp
 def _solve(Q: Any, w: Any) -> Any:
-    shrink = 0.25 ** jnp.ceil(jnp.log2(jnp.clip(-w.min() / 8, 1, 1e100)) / 2)
+    shrink = 0.25 ** jnp.ceil(jnp.log2(jnp.clip(-w.min() / 8, 1, jnp.finfo(w.dtype).max)) / 2)
     t, _ = jax.lax.while_loop(
         lambda s: s[1] < 1,
         lambda s: (4 * _newton(Q, s[1] * w, s[0], 1e-3), 4 * s[1]),
         (shrink * w, shrink),
     )
-    tolerance = 1e-11 + 1e-14 * jnp.abs(w).sum()
+    rounding = _ROUNDINGS * jnp.finfo(w.dtype).eps
+    tolerance = jnp.maximum(_TOLERANCE, rounding) + rounding * jnp.abs(w).sum()
     t = _newton(Q, w, t, tolerance)
+    # One more step takes the error from the tolerance down to rounding.
+    t = t - jnp.linalg.solve(_newton_matrix(Q, t), _residual(Q, w, t))
     return jnp.where(jnp.linalg.norm(_residual(Q, w, t)) <= tolerance, t, jnp.nan)
 
 

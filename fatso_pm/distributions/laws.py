@@ -9,6 +9,8 @@ from pymc.distributions.shape_utils import _change_dist_size
 from pymc.distributions.transforms import _default_transform
 from pymc.logprob.abstract import _logprob
 
+from fatso_pm.distributions.graph import shape_of
+
 
 class Law:
     """A density over parameters that are graphs; some may be other distributions."""
@@ -22,7 +24,8 @@ class Law:
         raise NotImplementedError
 
     def support_point(self, rv: Any, *params: Any) -> Any:
-        return pt.zeros_like(rv)
+        """Return a starting point that broadcasts to the shape of ``rv``."""
+        return pt.zeros((), dtype=rv.dtype)
 
     def resized(self, size: tuple, *params: Any) -> Any:
         """Return the variable with the batch shape ``size``."""
@@ -67,7 +70,8 @@ def _logp(op: LawRV, values: Any, draw: Any, *params: Any, **kwargs: Any) -> Any
 
 @_support_point.register(LawRV)
 def _point(op: LawRV, rv: Any, draw: Any, *params: Any) -> Any:
-    return op.law.support_point(rv, *params)
+    # Taking the shape from the variable's value would run its draw, which may be slow or refused.
+    return pt.broadcast_to(op.law.support_point(rv, *params), shape_of(rv))
 
 
 @_default_transform.register(LawRV)

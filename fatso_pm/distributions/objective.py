@@ -17,7 +17,8 @@ from scipy import sparse
 
 from fatso_pm.constraints.sets import ConstraintSet
 from fatso_pm.distributions.fatso import FATSORV
-from fatso_pm.distributions.graph import INTERPRETED
+from fatso_pm.distributions.graph import INTERPRETED, double_precision
+from fatso_pm.distributions.precision import in_double
 from fatso_pm.distributions.restricted import INSIDE, ConstrainedRV
 
 
@@ -85,9 +86,9 @@ class Objective:
             graphs, rvs_to_values=self.values, rvs_to_transforms=self.transforms
         )
 
-    @cached_property
-    def _functions(self) -> tuple:
-        model, x = self.model, self.x
+    def _cost(self) -> Any:
+        """Return the graph of the function, with the walls of constrained variables taken out."""
+        model = self.model
         terms = transformed_conditional_logp(
             model.basic_RVs,
             rvs_to_values=self.values,
@@ -98,6 +99,17 @@ class Objective:
         cost = -pt.add(*(term.sum() for term in terms))
         checks = {v: v.owner.inputs[1] for v in ancestors([cost]) if v.owner and _is_wall(v.owner)}
         cost = graph_replace(cost, checks) if checks else cost
+        # An optimum cannot be verified from gradients that have only seven digits.
+        return in_double([cost])[0]
+
+    @cached_property
+    def _functions(self) -> tuple:
+        cost = self._cost()
+        with double_precision():
+            return self._compile(cost)
+
+    def _compile(self, cost: Any) -> tuple:
+        x = self.x
         corners = [
             v
             for v in ancestors([cost])

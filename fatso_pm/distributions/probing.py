@@ -12,6 +12,7 @@ from pymc.distributions.distribution import support_point
 from fatso_pm.distributions.graph import (
     INTERPRETED,
     constant_value,
+    data_in,
     evaluate,
     parameters,
     shape_of,
@@ -42,12 +43,12 @@ _WAY_OUT = (
 )
 
 
-def _log_density(dist: Any) -> tuple[Callable[[Any], np.ndarray], tuple]:
-    """Return the log density, with minus infinity in place of NaN, and the shape that it takes."""
+def _log_density(dist: Any) -> tuple[Callable[[Any], np.ndarray], tuple, bool]:
+    """Return the log density with NaN as minus infinity, its shape, and whether data enter it."""
     shape = tuple(int(n) for n in evaluate(shape_of(dist)))
     value = pt.tensor(dtype=dist.dtype, shape=shape)
     try:
-        graph = without_dims(typical(pm.logp(dist, value, warn_rvs=False)))
+        graph = without_dims(typical(pm.logp(typical(dist), value, warn_rvs=False)))
     except NotImplementedError as error:
         raise SupportError(f"PyMC has no density for it. {error}") from error
     function = pm.compile([value], graph, mode=INTERPRETED, on_unused_input="ignore")
@@ -57,7 +58,7 @@ def _log_density(dist: Any) -> tuple[Callable[[Any], np.ndarray], tuple]:
             result = function(np.broadcast_to(point, shape).astype(dist.dtype))
         return np.where(np.isnan(result), -np.inf, result)
 
-    return at, shape
+    return at, shape, any("float" in v.dtype for v in data_in(graph))
 
 
 def _likely_points(dist: Any) -> list[np.ndarray]:
@@ -89,7 +90,7 @@ def _declared(dist: Any) -> Support:
 
 
 def _probe_scalars(dist: Any) -> Support:
-    logp, shape = _log_density(dist)
+    logp, shape, reads_data = _log_density(dist)
     points = np.sort([np.broadcast_to(x, shape) for x in (*_GRID, *_likely_points(dist))], axis=0)
     values = np.array([np.broadcast_to(logp(x), shape) for x in points])
     positive = values > -np.inf
@@ -113,7 +114,7 @@ def _probe_scalars(dist: Any) -> Support:
         endless = (beyond == index) | underflows
         ends.append(np.where(endless, step * np.inf, np.where(at_zero, 0.0, end)))
 
-    if all(constant_value(param) is not None for param in parameters(dist)):
+    if not reads_data and all(constant_value(param) is not None for param in parameters(dist)):
         return between(ends[0], ends[1])
     # The ends were seen at one value of the parameters, so only the class can vouch for them.
     declared = _declared(dist)
@@ -122,7 +123,7 @@ def _probe_scalars(dist: Any) -> Support:
 
 
 def _probe_vectors(dist: Any) -> Support:
-    logp, shape = _log_density(dist)
+    logp, shape, _ = _log_density(dist)
     noise = np.random.default_rng(0).normal(size=(_DRAWS, *shape))
     for size in _VECTOR_SIZES:
         if not all((logp(size * x) > -np.inf).all() for x in (*noise, 1.0, -1.0)):

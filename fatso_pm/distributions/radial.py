@@ -12,6 +12,8 @@ from fatso_pm.constraints.placement import Body
 from fatso_pm.distributions.frozen import frozen
 from fatso_pm.distributions.graph import constant, dot, take
 
+_TINY = 1e-30  # keeps ratios and logs finite, in single precision too
+
 
 @singledispatch
 def _gauge(rule: Curved, centre: np.ndarray, step: Any) -> Any:
@@ -25,7 +27,7 @@ def _(rule: Ball, centre: np.ndarray, step: Any) -> Any:
     u = constant(rule.weights[columns] / rule.radius) * take(step, columns, len(centre))
     c = constant((rule.weights * centre)[columns] / rule.radius)
     flips = u * c < 0
-    order = pt.argsort(frozen(pt.abs(u) / (pt.abs(c) + 1e-300)), axis=-1)
+    order = pt.argsort(frozen(pt.abs(u) / (pt.abs(c) + _TINY)), axis=-1)
 
     def so_far(values: Any) -> Any:
         return pt.cumsum(pt.take_along_axis(values * flips, order, axis=-1), axis=-1)
@@ -87,4 +89,4 @@ def log_gauge(body: Body, step: Any) -> Any:
     gauges = [_gauge(rule, centre, moved)[..., None] for rule in block.curved.curved]
     if len(block.h):
         gauges.append(dot(block.G / (block.h - block.G @ body.centre)[:, None], step))
-    return pt.log(pt.maximum(_largest(pt.concatenate(gauges, axis=-1)), 1e-30))
+    return pt.log(pt.maximum(_largest(pt.concatenate(gauges, axis=-1)), _TINY))

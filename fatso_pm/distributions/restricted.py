@@ -5,51 +5,65 @@ from functools import singledispatch
 from typing import Any
 
 import numpy as np
-import pymc as pm
 import pytensor.tensor as pt
 
 from fatso_pm.constraints.curved import Ball, Curved, Nonlinear, Semidefinite
 from fatso_pm.constraints.feasibility import deepest_point
 from fatso_pm.constraints.sets import TOLERANCE, ConstraintSet
-from fatso_pm.distributions.graph import dot
+from fatso_pm.distributions.frozen import frozen
+from fatso_pm.distributions.graph import constant, dot, double_precision, vector_logp
 from fatso_pm.distributions.laws import Law, LawRV
 from fatso_pm.distributions.transform import SetTransform
 
 INSIDE = "inside_the_set"  # find_map enforces the rules itself, and looks for this name
+# Storing a point moves each entry by half a unit in its last place; sums move it by a few more.
+_ROUNDINGS = 4
+_LEAST_REACH = 1e-3  # of a coefficient's unit: entries near zero still carry others' rounding
+_FUNCTION_TOLERANCE = 1e-12
 
 
 @singledispatch
-def _holds(rule: Curved, x: Any, reach: Any) -> Any:
+def _holds(rule: Curved, x: Any, reach: Any, tolerance: float) -> Any:
     raise NotImplementedError
 
 
 @_holds.register
-def _(rule: Ball, x: Any, reach: Any) -> Any:
-    return pt.dot(pt.abs(x), rule.weights) <= rule.radius * (1 + TOLERANCE)
+def _(rule: Ball, x: Any, reach: Any, tolerance: float) -> Any:
+    return pt.dot(pt.abs(x), rule.weights) <= rule.radius * (1 + tolerance)
 
 
 @_holds.register
-def _(rule: Semidefinite, x: Any, reach: Any) -> Any:
+def _(rule: Semidefinite, x: Any, reach: Any, tolerance: float) -> Any:
     k = len(rule.constant)
     matrix = rule.constant + dot(rule.entries, x).reshape((*x.shape[:-1], k, k))
     size = dot(abs(rule.entries), reach).max(-1) + np.abs(rule.constant).max()
     finite = pt.switch(pt.isfinite(matrix), matrix, 0.0)
-    return pt.linalg.eigh(finite)[0][..., 0] >= -TOLERANCE * size
+    return pt.linalg.eigh(finite)[0][..., 0] >= -tolerance * size
 
 
 @_holds.register
-def _(rule: Nonlinear, x: Any, reach: Any) -> Any:
-    values = rule.function.symbolic(dot(rule.inputs, x) + rule.shift)
-    return pt.all(values <= 1e-12 * rule.convex, axis=-1)
+def _(rule: Nonlinear, x: Any, reach: Any, tolerance: float) -> Any:
+    arguments = frozen(dot(rule.inputs, x) + rule.shift)
+    worst = rule.function.symbolic(arguments).max(-1)
+    if not rule.convex:
+        return worst <= 0
+    if tolerance == TOLERANCE:
+        return worst <= _FUNCTION_TOLERANCE
+    # g has no scale of its own, so allow what rounding its arguments can do to it.
+    effect = pt.abs(pt.grad(worst.sum(), arguments) * arguments)
+    return worst <= tolerance * pt.switch(pt.isfinite(effect), effect, 0.0).sum(-1)
 
 
-def inside(rules: ConstraintSet, x: Any, units: np.ndarray) -> Any:
-    """Return a graph that says whether each point on the last axis is in the set, to rounding."""
-    reach = pt.abs(x) + 1e-3 * units
-    checks = [_holds(rule, x, reach) for rule in rules.curved]
+@double_precision()
+def inside(rules: ConstraintSet, x: Any, units: np.ndarray, dtype: str = "float64") -> Any:
+    """Say whether each point on the last axis is in the set, to the rounding of ``dtype``."""
+    tolerance = max(TOLERANCE, _ROUNDINGS * float(np.finfo(dtype).eps))
+    x = x.astype("float64")
+    reach = pt.abs(x) + _LEAST_REACH * units
+    checks = [_holds(rule, x, reach, tolerance) for rule in rules.curved]
     if len(rules.b):
         excess = dot(rules.A, x) - rules.b
-        allowed = TOLERANCE * (dot(abs(rules.A), reach) + np.abs(rules.b))
+        allowed = tolerance * (dot(abs(rules.A), reach) + np.abs(rules.b))
         checks.append(pt.all(pt.switch(rules.equal, pt.abs(excess), excess) <= allowed, axis=-1))
     verdict = pt.all(pt.stack(checks), axis=0)
     verdict.name = INSIDE
@@ -91,24 +105,22 @@ class Restricted(Law):
         self, draw: Any, base: Any, log_mass: Any = 0.0, width: Any = 1.0, gain: Any = 1.0
     ) -> Any:
         extras = (pt.as_tensor(value).astype(base.dtype) for value in (log_mass, width, gain))
+        draw = draw.astype(base.dtype)
         draw = pt.specify_shape(draw, (*draw.type.shape[:-1], self.rules.size))
         return ConstrainedRV.make(self, draw, base, *extras)
 
     def logp(self, value: Any, *params: Any) -> Any:
         base, log_mass = params[:2]
-        logp = pm.logp(base, value, warn_rvs=False)
-        logp = (logp if base.owner.op.ndim_supp else logp.sum(-1)) - log_mass
-        return (
-            pt.switch(inside(self.rules, value, self.units), logp, -np.inf)
-            if len(self.rules)
-            else logp
-        )
+        logp = vector_logp(base, value) - log_mass
+        if not len(self.rules):
+            return logp
+        return pt.switch(inside(self.rules, value, self.units, base.dtype), logp, -np.inf)
 
     def support_point(self, rv: Any, *params: Any) -> Any:
         if self.rules.convex:
             free = pt.zeros(max(self.transform.dimension, 1), dtype=rv.dtype)
-            return pt.full_like(rv, self.transform.backward(free, *params))
-        return pt.full_like(rv, self.units * deepest_point(self.rules.in_units(self.units))[0])
+            return self.transform.backward(free, *params)
+        return constant(self.units * deepest_point(self.rules.in_units(self.units))[0])
 
     def resized(self, size: tuple, *params: Any) -> Any:
         return self.resize(params[0], size) if self.resize else super().resized(size)

@@ -15,21 +15,26 @@ from fatso_pm.constraints.placement import (
     Placement,
     Polyhedron,
 )
-from fatso_pm.distributions.graph import constant, dot, put, take
+from fatso_pm.distributions.graph import constant, dot, double_precision, put, take
 from fatso_pm.distributions.projection import project
 from fatso_pm.distributions.radial import log_gauge
+
+# Stands in for an infinite width, whose gradient is NaN. JAX may have only single precision.
+_ENDLESS = 1e30
 
 
 class _FixedMap:
     def __init__(self, affine: Fixed, width: Any, gain: Any) -> None:
-        self.affine, self.variances = affine, pt.ones(1)
+        self.affine, self.width = affine, width
+        self.variances = pt.atleast_1d(width**2)
 
     def apply(self, z: Any) -> tuple[Any, Any]:
-        affine = self.affine
-        return constant(affine.centre) + dot(affine.root, z), affine.log_det
+        affine, width = self.affine, self.width
+        log_det = affine.log_det + len(affine.centre) * pt.log(width)
+        return constant(affine.centre) + width * dot(affine.root, z), log_det
 
     def undo(self, y: Any) -> Any:
-        return dot(self.affine.inverse, y - constant(self.affine.centre))
+        return dot(self.affine.inverse, y - constant(self.affine.centre)) / self.width
 
 
 class _ConditionalMap:
@@ -79,7 +84,7 @@ class _IntervalMap:
         self.unit = constant(np.where(rising, 1.0, -1.0)) * softness
         self.closed = np.isfinite(width).any()
         if self.closed:
-            self.width = constant(np.minimum(width, 1e60)) / softness
+            self.width = constant(np.where(np.isfinite(width), width, _ENDLESS)) / softness
             self.ends = constant(wall.lower), constant(wall.upper)
 
     def apply(self, y: Any) -> tuple[Any, Any]:
@@ -149,6 +154,7 @@ class SetTransform(Transform):
 
     The variable's last two inputs are the placement's ``width`` and ``gain``. A set that is a
     single point gets one free coordinate with a standard normal density, since samplers need one.
+    The work is done in double precision, and only the result is rounded to the variable's type.
     """
 
     name = "constrained"
@@ -160,6 +166,7 @@ class SetTransform(Transform):
 
     def _maps(self, width: Any, gain: Any) -> tuple[Any, list[tuple[np.ndarray, Any]]]:
         affine = self.placement.affine
+        width, gain = (pt.as_tensor(value).astype("float64") for value in (width, gain))
         first, walls = _MAPS[type(affine)](affine, width, gain), []
         for wall in self.placement.walls:
             softness = None if wall.mix is None else pt.sqrt(dot(wall.mix, first.variances))
@@ -167,13 +174,14 @@ class SetTransform(Transform):
             walls.append((place, _MAPS[type(wall)](wall, softness)))
         return first, walls
 
+    @double_precision()
     def apply(self, z: Any, width: Any, gain: Any) -> tuple[Any, Any]:
         """Return the point of the set, and the log Jacobian for volume within its affine hull."""
         chart, d = self.placement.chart, self.dimension
         if d == 0:
             return constant(chart.origin) + 0 * z, -(z[..., 0] ** 2 + math.log(2 * math.pi)) / 2
         first, walls = self._maps(width, gain)
-        y, log_det = first.apply(z)
+        y, log_det = first.apply(z.astype("float64"))
         for place, wall in walls:
             inside, more = wall.apply(take(y, place, d))
             y, log_det = put(y, place, d, inside), log_det + more
@@ -187,8 +195,10 @@ class SetTransform(Transform):
         return pt.specify_shape(x, (*value.type.shape[:-1], len(self.placement.chart.origin)))
 
     def log_jac_det(self, value: Any, *inputs: Any) -> Any:
-        return pt.zeros_like(value[..., 0]) + self.apply(value, *inputs[-2:])[1]
+        log_det = self.apply(value, *inputs[-2:])[1]
+        return pt.zeros_like(value[..., 0]) + log_det.astype(value.dtype)
 
+    @double_precision()
     def forward(self, value: Any, *inputs: Any) -> Any:
         chart, d, value = self.placement.chart, self.dimension, pt.as_tensor(value)
         if d == 0:

@@ -1,0 +1,84 @@
+"""Checks of the arguments that `FATSO` and `Constrained` share: axes, labels and keywords."""
+
+from typing import Any
+
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.xtensor.type import XTensorVariable
+
+from fatso_pm.distributions.graph import vector_length
+from fatso_pm.errors import listing
+
+
+def check_last_axis(kwargs: dict[str, Any]) -> list | None:
+    """Check that dims, shape and observed agree on the last axis, and return its labels."""
+    model, dims, lengths, labels = pm.modelcontext(None), kwargs.get("dims"), {}, None
+    dim = dims if isinstance(dims, str) or dims is None else dims[-1]
+    if dim is not None:
+        if dim not in model.dim_lengths:
+            raise KeyError(f"Dimension {dim!r} is unknown to the model: add it to coords.")
+        lengths["dims"], labels = vector_length(model.dim_lengths[dim]), model.coords.get(dim)
+    if kwargs.get("shape") is not None:
+        lengths["shape"] = vector_length(kwargs["shape"])
+    if (observed := kwargs.get("observed")) is not None:
+        lengths["observed"] = vector_length(
+            tuple(pt.as_tensor(getattr(observed, "values", observed)).shape)
+        )
+    if len(set(lengths.values())) > 1:
+        raise ValueError(f"The last axis has different lengths: {lengths}.")
+    if not lengths and "dist" not in kwargs:
+        raise ValueError("FATSO is a distribution of vectors: give dims or shape.")
+    return None if labels is None else list(labels)
+
+
+def listed_names(names: Any) -> list[str] | None:
+    """Return the coefficients' labels as text, in their order."""
+    if isinstance(names, str | set | frozenset):
+        raise TypeError(
+            f"names must be a list, with one label for each coefficient; got {names!r}."
+        )
+    return None if names is None else [str(name) for name in names]
+
+
+def check_names(names: list[str] | None, coords: list | None) -> None:
+    """Refuse names under which a rule would bind one coefficient and the results show another."""
+    if names is None or coords is None:
+        return
+    labels = [str(label).casefold() for label in coords]
+    folded = [name.casefold() for name in names]
+    exact = {str(label) for label in coords}
+    moved = [
+        name
+        for name, own, label, given in zip(names, folded, labels, coords, strict=False)
+        if (own in labels and own != label) or (name in exact and name != str(given))
+    ]
+    if moved:
+        raise ValueError(
+            f"names puts {listing(moved)} in other positions than the last dim's coords, "
+            f"{listing(coords)}. Leave names out, or give them in the coords' order."
+        )
+
+
+def refuse_rng(kind: str, kwargs: dict[str, Any]) -> None:
+    """PyMC accepts ``rng`` for a named variable, and then ignores it."""
+    if kwargs.get("rng") is not None:
+        raise TypeError(
+            f"{kind} has no argument 'rng'. Pass random_seed to pm.sample or pm.draw instead."
+        )
+
+
+def by_batch_dims(name: str, value: Any, dims: Any) -> Any:
+    """Turn a `pymc.dims` parameter into a tensor whose axes follow ``dims``, less the last."""
+    if not isinstance(value, XTensorVariable):
+        return value
+    batch = [] if dims is None or isinstance(dims, str) else list(dims)[:-1]
+    if stray := [dim for dim in value.dims if dim not in batch]:
+        raise ValueError(
+            f"{name} has the dims {listing(stray)}. FATSO's parameters are shared by all "
+            "coefficients, and vary only over the dims before its last. Give those in dims, or "
+            f"pass {name}.values to match axes by position."
+        )
+    if not value.dims:
+        return value.values
+    ordered = value.transpose(*(dim for dim in batch if dim in value.dims)).values
+    return pt.expand_dims(ordered, [i for i, dim in enumerate(batch) if dim not in value.dims])
