@@ -140,18 +140,69 @@ def test_general_polyhedra_sample_cleanly(name):
     assert gradients_per_sample(nuts(model, 1000), "b") <= 30
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["grid", "simplex"])
-def test_no_divergences_when_data_press_against_the_faces(name):
+ROWS = 200_000
+
+
+def pressed(name):
+    """Return a model whose data lie outside a large set, and those data."""
     p, rules = LARGE_SETS[name]
+    # The stream that made the polytope would aim the data at its first face, and at no other.
+    data = np.random.default_rng(1 if name == "polytope" else 0).normal(size=p)
     with pm.Model() as model:
         b = fp.Constrained("b", normal(), rules, shape=p)
-        pm.Normal(
-            "mean_of_200000", b, 200_000**-0.5, observed=np.random.default_rng(0).normal(size=p)
-        )
+        pm.Normal("mean_of_rows", b, ROWS**-0.5, observed=data)
+    return model, data
+
+
+def pressed_draws(A, limits, data):
+    """Draw that posterior exactly, where the faces that bind have independent rows.
+
+    About the mode it is exponential in their slacks and normal along them, times a factor below 1.
+    """
+    rng, precision, v = np.random.default_rng(0), ROWS + 1, cp.Variable(len(data))
+    centre, faces = data * ROWS / precision, A @ v <= limits
+    cp.Problem(cp.Minimize(cp.sum_squares(v - centre)), [faces]).solve("CLARABEL")
+    binding = faces.dual_value > 1e-6
+    inverse = np.linalg.pinv(A[binding])
+    mode = centre - inverse @ (A[binding] @ centre - limits[binding])
+    rates = precision * (centre - mode) @ inverse
+    across = -rng.exponential(1 / rates, (100_000, len(rates))) @ inverse.T
+    along = rng.normal(0, precision**-0.5, across.shape)
+    draws = mode + across + along - along @ inverse @ A[binding]
+    kept = rng.random(len(draws)) < np.exp(-precision * (across**2).sum(1) / 2)
+    return draws[kept & (draws @ A.T <= limits).all(1)], binding
+
+
+def assert_pressed_draws_are_right(model, data, draws):
+    rules = model["b"].owner.op.law.rules
+    A = rules.A.toarray()
+    exact, binding = pressed_draws(A, rules.b, data)
+    assert_same_moments(draws - exact.mean(0), exact - exact.mean(0))
+    for row, limit in zip(A[binding], rules.b[binding], strict=True):
+        # Unscaled, their squares would be within the rounding that the comparison allows.
+        slacks = ROWS * (limit - (draws * row).sum("b_dim_0")), ROWS * (limit - exact @ row)
+        assert_same_moments(*slacks)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LARGE_SETS)
+def test_no_divergences_when_data_press_against_the_faces(name):
+    model, data = pressed(name)
     draws, mode = nuts(model, 500).posterior["b"], fp.find_map(model)["b"]
-    assert (b.owner.op.law.rules.margins(mode) < 1e-12).sum() >= 5
+    assert (model["b"].owner.op.law.rules.margins(mode) < 1e-12).sum() >= 5
     np.testing.assert_allclose(draws.mean(("chain", "draw")), mode, atol=0.01)
+    if name == "polytope":
+        assert_pressed_draws_are_right(model, data, draws)
+
+
+@pytest.mark.slow
+def test_low_rank_adaptation_makes_the_pressed_polytope_cheap():
+    model, data = pressed("polytope")
+    idata = pm.sample(
+        500, chains=2, model=model, random_seed=1, quiet=True, nuts={"adaptation": "low_rank"}
+    )
+    assert not idata.sample_stats["diverging"].any() and gradients_per_sample(idata, "b") <= 30
+    assert_pressed_draws_are_right(model, data, idata.posterior["b"])
 
 
 @pytest.mark.slow

@@ -133,6 +133,21 @@ def test_draws_of_vectors_fill_the_support(name):
     assert np.ptp(sums) > 1 if total is None else np.allclose(sums, total)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SCALARS)
+def test_every_scalar_can_be_a_base(name):
+    make, lower, upper = SCALARS[name]
+    with pm.Model() as model:
+        b = fp.Constrained("b", make(), "x0 <= x1", shape=2)
+    logp, start = model.logp(), model.initial_point()
+    (free,) = model.value_vars
+    graphs = [logp, pt.grad(logp, free), *model.replace_rvs_by_values([b])]
+    function = pm.compile([free], graphs, mode=INTERPRETED)
+    for step in ([0, 0], [-3, -3], [3, 3], [3, -3]):
+        value, gradient, (first, second) = function(start[free.name] + step)
+        assert np.isfinite([value, *gradient]).all() and lower < first < second < upper
+
+
 REFUSED = {
     "Censored": (lambda: pm.Censored.dist(normal(), 0, None), "positive probability"),
     "Hurdle": (lambda: pm.HurdleGamma.dist(0.5, 2, 1), "positive probability"),
@@ -201,6 +216,17 @@ def test_a_radius_must_be_positive_wherever_its_parameters_go():
         for radius in [uniform(data, 9), uniform(pm.Normal("any", 1), 9), custom(pt.neg, uniform)]:
             with pytest.raises(ValueError, match="positive numbers"):
                 fp.FATSO.dist(ratio=2, radius=radius, shape=3)
+
+
+@pytest.mark.parametrize(
+    "radius",
+    [lambda: truncated(pm.HalfCauchy.dist(1), 3, 4), lambda: custom(pt.exp, normal)],
+    ids=["Truncated", "CustomDist"],
+)
+def test_fatso_starts_inside_the_support_of_its_radius(radius):
+    with pm.Model() as model:
+        fp.FATSO("b", ratio=2, radius=radius(), shape=3)
+    assert np.isfinite(model.compile_logp(mode=INTERPRETED)(model.initial_point()))
 
 
 def test_a_truncated_prior_for_sigma():

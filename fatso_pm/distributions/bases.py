@@ -8,7 +8,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
-from pymc.distributions.distribution import SymbolicRandomVariable, support_point
+from pymc.distributions.distribution import SymbolicRandomVariable
 from pymc.distributions.shape_utils import change_dist_size
 from pymc.distributions.truncated import TruncatedRV
 from pytensor.graph.basic import Constant
@@ -27,6 +27,7 @@ from fatso_pm.distributions.graph import (
     support_point_alone,
     untruncated,
 )
+from fatso_pm.distributions.support import interior_point
 from fatso_pm.geometry.volume import marginal_scale
 
 # How many draws estimate a centre and a spread, and how many numbers they may hold in all.
@@ -215,7 +216,7 @@ class Base:
         p = self.p
         if isinstance(self.op, FATSORV):
             ratio, law = self.params[:2]
-            scale = support_point(law) / p**0.5 if isinstance(self.op, RadialFATSORV) else law
+            scale = interior_point(law) / p**0.5 if isinstance(self.op, RadialFATSORV) else law
             ratio, scale = (float(np.median(value)) for value in evaluate([ratio, scale]))
             return np.zeros(p), np.full(p, scale * marginal_scale(p, ratio))
         if self._draws is None:

@@ -11,7 +11,6 @@ from pymc.distributions.distribution import (
     Continuous,
     SymbolicRandomVariable,
     _support_point,
-    support_point,
 )
 from pymc.distributions.shape_utils import change_dist_size, rv_size_is_none
 from pymc.logprob.abstract import _logprob
@@ -22,7 +21,7 @@ from pytensor.tensor.random.utils import normalize_size_param
 from fatso_pm.distributions.arguments import by_batch_dims, check_last_axis, refuse_rng
 from fatso_pm.distributions.direction import direction
 from fatso_pm.distributions.graph import is_random_variable, vector_length
-from fatso_pm.distributions.support import support_of
+from fatso_pm.distributions.support import interior_point, support_of
 from fatso_pm.errors import given, listing
 from fatso_pm.geometry.parameters import lam_to_scale, to_ratio
 from fatso_pm.geometry.volume import KNOTS, log_volume, volume_spline
@@ -153,7 +152,7 @@ def _fatso_support_point(op: FATSORV, rv: Any, rng: Any, size: Any, *params: Any
     # The origin is the mode, but far from the typical set, and singular under some radius laws.
     ratio, *law, length = params
     p = int(length.data)
-    radius = support_point(law[0]) if isinstance(op, RadialFATSORV) else law[0] * math.sqrt(p)
+    radius = interior_point(law[0]) if isinstance(op, RadialFATSORV) else law[0] * math.sqrt(p)
     signs = np.resize([1.0, -1.0], p)
     return pt.full_like(rv, (radius / norm(pt.as_tensor(signs), ratio))[..., None] * signs)
 
