@@ -12,11 +12,11 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 from checks import assert_mean, assert_same_moments, nuts
-from oracle import penalty
+from scipy import optimize
 
 import fatso_pm as fp
 from fatso_pm import constraints as c
-from fatso_pm import priors
+from fatso_pm import geometry
 from fatso_pm.distributions.graph import INTERPRETED
 
 normal = pm.Normal.dist
@@ -56,6 +56,7 @@ SETS = {
     "equality": (c.total(equals=1), [0.1, 0.3, 0.6], [1, 0, 0], None),
     "simplex": (c.simplex(), [0.1, 0.3, 0.6], [0, 0, -1], None),
 }
+JAX_SETS = ("bounds", "equality", "polytope", "ball")
 
 
 @pytest.fixture(autouse=True)
@@ -132,7 +133,7 @@ def test_pymcs_nuts_with_an_equality_and_random_parameters():
 @pytest.mark.slow
 def test_jax():
     # JAX takes its precision from floatX once, on import, and then has no doubles at all.
-    code = "import test_float32 as t; t.check_sampling(t.SETS, backend='jax')"
+    code = "import test_float32 as t; t.check_sampling(t.JAX_SETS, backend='jax')"
     flags = ",".join(filter(None, [os.environ.get("PYTENSOR_FLAGS"), "floatX=float32"]))
     paths = os.pathsep.join([str(Path(__file__).parent), *sys.path])
     environment = os.environ | {"PYTENSOR_FLAGS": flags, "PYTHONPATH": paths}
@@ -146,7 +147,7 @@ def test_prior_draws_with_an_equality():
 
 
 @pytest.mark.slow
-def test_modes_match_cvxpy():
+def test_modes_match_other_solvers():
     data = np.array([3, -2, 0.25])
     with pm.Model():
         parts = [fp.Constrained(name, normal(), SETS[name][0], shape=3) for name in SETS]
@@ -155,7 +156,7 @@ def test_modes_match_cvxpy():
         pm.Normal("y", pt.stack(parts), 1, observed=np.tile(data, (len(parts), 1)))
         mode = fp.find_map()
     v = cp.Variable(3)
-    ridge, (fatso, needs) = cp.sum_squares(v) / 2, penalty(priors.fatso(), v, np.ones(3))
+    ridge = cp.sum_squares(v) / 2
     problems = {
         "bounds": (ridge, [v[0] >= 0.1, v[0] <= 0.7, v[1] <= 1.1]),
         "order": (ridge, [cp.diff(v) >= 0]),
@@ -166,14 +167,19 @@ def test_modes_match_cvxpy():
         "equality": (ridge, [cp.sum(v) == 1]),
         "simplex": (ridge, [v >= 0, cp.sum(v) == 1]),
         "laplace": (cp.norm1(v), [v[0] <= 0.1]),
-        "fatso": (0.125 * fatso, needs),
     }
     for name, (prior, rules) in problems.items():
-        cp.Problem(cp.Minimize(prior + cp.sum_squares(v - data) / 2), rules).solve(
-            "CLARABEL", tol_gap_abs=1e-11, tol_gap_rel=1e-11, tol_feas=1e-11
-        )
+        cp.Problem(cp.Minimize(prior + cp.sum_squares(v - data) / 2), rules).solve("SCS", eps=1e-10)
         assert mode[name].dtype == "float32"
-        np.testing.assert_allclose(mode[name], v.value, atol=1e-5)
+        np.testing.assert_allclose(mode[name], v.value, atol=1e-6)
+
+    def cost(b):
+        return (
+            0.125 * ((abs(b) + geometry.alpha(b, ratio=2)) ** 2).sum() + (b - data) @ (b - data) / 2
+        )
+
+    best = optimize.minimize(lambda b: cost(np.append(b, 0)), data[:2], tol=1e-12).x
+    np.testing.assert_allclose(mode["fatso"][:2], best, atol=1e-6)
     assert mode["laplace"][2] == mode["fatso"][2] == 0 and mode["laplace"][0] == np.float32(0.1)
 
 

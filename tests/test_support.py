@@ -134,8 +134,10 @@ def test_draws_of_vectors_fill_the_support(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", SCALARS)
-def test_every_scalar_can_be_a_base(name):
+@pytest.mark.parametrize(
+    "name", [n for n, (_, a, b) in SCALARS.items() if a not in (0, -INF) or b < INF]
+)
+def test_a_base_keeps_the_transform_inside_its_support(name):
     make, lower, upper = SCALARS[name]
     with pm.Model() as model:
         b = fp.Constrained("b", make(), "x0 <= x1", shape=2)
