@@ -19,10 +19,12 @@ HARD = {
         "separation under a bound": [2551],
     },
     "path": {
-        "the pole": [165, 494, 899],
+        "the pole": [165, 494, 899, 2067],
+        "a stiff penalty": [1184, 1532, 4680],
+        "a bound that rules keep tight": [4270, 4605],
         "ties between units far apart": [72, 206, 716, 896],
         "knots many decades apart": [176, 3545],
-        "a remote start": [924],
+        "a remote start": [924, 1946, 4844],
         "multipliers of a cone": [193, 226, 765, 773],
     },
 }

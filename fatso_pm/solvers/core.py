@@ -22,6 +22,8 @@ from fatso_pm.solvers.tangents import ConeCuts, ConeTangent, FunctionTangent, Ta
 MAX_CURVED = 500
 # A rule's curvature can dwarf the loss's. Planes that hold on the whole set can do with less of it.
 BEND_SHARES = (1.0, 1e-3, 1e-6, 0.0)
+# Steps after the first that is good enough. Newton's method needs two, and planes alone crawl.
+EXTRA_STEPS = 5
 
 
 def _convexified(hessian: np.ndarray, normals: np.ndarray, curvature: float) -> np.ndarray:
@@ -137,11 +139,14 @@ class Solver:
         x = np.where(np.abs(x) * self._leverage < 1e-6 * length, 0.0, x)
         first, best = len(x) + len(self.flat.b), None
         share, *shares = BEND_SHARES
+        patience = EXTRA_STEPS
         for _ in range(200 if keep else 15):
             planes, bends, forces = zip(
                 *(tangent.linearise(x) for tangent in tangents), strict=True
             )
             rules, bend = ConstraintSet.intersection([self.flat, *planes]), np.sum(bends, axis=0)
+            if not keep and np.abs(bend).max() * np.finfo(float).eps > curvature:
+                break  # an eigenvalue that was taken to be positive has vanished
             program = Program(rules, self.penalty, self.hinges)
             rows = slice(first, len(x) + len(rules.b))
             normals = program.matrix(x)[rows].toarray()
@@ -167,7 +172,9 @@ class Solver:
             error = max(error, bent if keep else moved / reach)
             if violation <= 1e-10 and error <= (best.optimality if best else ACCEPTED):
                 best = replace(solution, optimality=float(error), bend=bend)
-            if error <= 1e-12 or (not keep and moved <= 1e-13 * reach):
+            if best is not None and not isinstance(tangents[-1], FunctionTangent):
+                patience -= 1
+            if error <= 1e-12 or not patience or (not keep and moved <= 1e-13 * reach):
                 break
         return best
 

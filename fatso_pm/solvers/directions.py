@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from scipy import sparse
+from scipy import linalg, sparse
 
 from fatso_pm.constraints.curved import Ball, Curved, Nonlinear, Semidefinite
 from fatso_pm.constraints.feasibility import linear_program, unit_rows
@@ -21,6 +21,8 @@ from fatso_pm.solvers.polyhedral import Program
 NULL_EIGENVALUE = 1e-14
 # The slope that a unit row may have against a unit direction; ten times the linear program's.
 SLACK = 1e-9
+# Entries of a computed null vector below this are rounding.
+NULL_ROUNDING = 1e-10
 MAX_ROUNDS = 500
 # A general function is followed this far, in standardised coefficients.
 DISTANCES = 10.0 ** np.arange(7)
@@ -58,6 +60,16 @@ def unseen_space(
     if not basis.shape[1] or not np.any(counted):
         return basis.toarray()
     return basis @ split_null(margins.gram(basis, counted))[0]
+
+
+def within(space: np.ndarray, x: np.ndarray) -> ConstraintSet:
+    """Return the equalities that keep a point at ``x`` plus a combination of the columns."""
+    moves = np.abs(space).max(axis=1) > NULL_ROUNDING
+    eye = sparse.eye_array(len(x), format="csr")
+    A = sparse.vstack(
+        [eye[~moves], sparse.csr_array(linalg.null_space(space[moves].T).T) @ eye[moves]]
+    )
+    return ConstraintSet.between(A, A @ x, A @ x, [""] * A.shape[0], "")
 
 
 def _worst(rates: np.ndarray) -> np.ndarray:

@@ -1,14 +1,15 @@
 """Check that what the prior leaves unpenalised has one finite estimate, or a proper posterior."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy import sparse
 
 from fatso_pm.constraints.curved import Ball
-from fatso_pm.constraints.feasibility import linear_program, unit_rows
-from fatso_pm.errors import NoModeError, listing
+from fatso_pm.constraints.sets import ConstraintSet
+from fatso_pm.errors import ConvergenceError, NoModeError, listing
 from fatso_pm.penalty import Penalty
 from fatso_pm.problem import Problem
 from fatso_pm.solvers.core import Solver
@@ -19,12 +20,13 @@ from fatso_pm.solvers.directions import (
     open_direction,
     split_null,
     unseen_space,
+    within,
 )
 from fatso_pm.solvers.faces import TIGHT
 from fatso_pm.solvers.losses import Loss, SquaredLoss
 from fatso_pm.solvers.margins import Margins
 from fatso_pm.solvers.polyhedral import ACCEPTED, Solution
-from fatso_pm.solvers.quadratic import MAX_GRAM
+from fatso_pm.solvers.quadratic import MAX_GRAM, ZeroQuadratic
 
 if TYPE_CHECKING:
     from fatso_pm.solvers.modes import ModeFinder
@@ -125,20 +127,15 @@ def _pressed(solution: Solution, scale: float) -> np.ndarray:
     return forces > ACCEPTED * scale
 
 
-def _has_room(ball: Ball, solution: Solution, space: np.ndarray) -> bool:
-    """Say whether a move within ``space`` that obeys the linear rules gets inside a ball."""
-    rules, x, columns = solution.program.rules, solution.x, ball.columns
-    A, b = unit_rows(rules.A, rules.b)
-    A, b = A[~rules.equal], b[~rules.equal]
-    eye = sparse.eye_array(len(columns))
-    rows = sparse.block_array(
-        [[A @ space, None], [space[columns], -eye], [-space[columns], -eye]], format="csr"
-    )
-    limits = np.r_[np.maximum(b - A @ x, 0), -x[columns], x[columns]] / np.abs(x[columns]).max()
-    weights = ball.weights[columns] * np.abs(x[columns]).max() / ball.radius
-    cost = np.r_[np.zeros(space.shape[1]), weights]
-    least = linear_program(cost, rows, limits, np.zeros(len(limits), bool)).fun
-    return least is not None and least < 1 - SPARE_SHARE
+def _has_room(ball: Ball, rules: ConstraintSet, x: np.ndarray, space: np.ndarray) -> bool:
+    """Say whether a move within ``space`` that obeys the rules gets inside a ball."""
+    size, norm = np.abs(x).max(), replace(Penalty.none(len(x)), l1=ball.weights / ball.radius)
+    nothing = ZeroQuadratic(len(x), 1 / size, 1 / size**2)
+    try:
+        least = Solver(rules & within(space, x), norm).solve(nothing, 1.0, x)
+    except ConvergenceError:
+        return False  # the fit meets a curved rule in a single point
+    return norm.value(least.x) < 1 - SPARE_SHARE
 
 
 def _flat_space(margins: Margins, basis: sparse.csr_array) -> np.ndarray:
@@ -152,7 +149,9 @@ def _flat_space(margins: Margins, basis: sparse.csr_array) -> np.ndarray:
     return basis @ split_null(margins.gram(basis, ~linear) + np.outer(slope, slope))[0]
 
 
-def _require_unique(loss: Loss, margins: Margins, solution: Solution, k: float) -> None:
+def _require_unique(
+    loss: Loss, margins: Margins, solver: Solver, solution: Solution, k: float
+) -> None:
     """Raise `NoModeError` if the solution can move at no cost without changing the loss."""
     problem, program = loss.problem, solution.program
     rules, q = program.rules, problem.size
@@ -179,7 +178,8 @@ def _require_unique(loss: Loss, margins: Margins, solution: Solution, k: float) 
     if _too_large(problem, basis, ruled):
         return
     space = _flat_space(margins, basis)
-    if space.size and (full := [b for b in touching if not _has_room(b, solution, space)]):
+    full = [b for b in touching if space.size and not _has_room(b, solver.rules, solution.x, space)]
+    if full:
         moving[np.concatenate([ball.columns for ball in full])] = False
         basis = free_basis(moving, fixed)
         space = _flat_space(margins, basis)
@@ -232,4 +232,4 @@ def require_single_modes(loss: Loss, modes: Iterable[tuple[Solver, Solution, flo
         if first and free.may_be_separated(solution.x):
             _require_no_ray(free.margins, Rays(solver.rules, solution.x, moving, fixed))
         if not free.determined:
-            _require_unique(loss, free.margins, solution, k)
+            _require_unique(loss, free.margins, solver, solution, k)

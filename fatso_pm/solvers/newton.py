@@ -54,8 +54,10 @@ def minimise(
         step = solution.x - x
         after = quadratic.gradient(solution.x)
         force = np.abs(after - quadratic.gradient(x)).max()
-        size = quadratic.scale + np.abs(after).max() + CANCELLATION * quadratic.largest_term(x)
-        residual = force / size
+        # Under heavy damping a step can round to nothing, which proves nothing.
+        force += np.finfo(float).eps * damping * quadratic.curvature * np.abs(x).max()
+        term = quadratic.largest_term(x) / (1 + damping)
+        residual = force / (quadratic.scale + np.abs(after).max() + CANCELLATION * term)
         settled = np.abs(step).max() <= 1e-7 * (1 + np.abs(x).max())
         if residual <= TARGET / 100 or (
             settled and residual <= ACCEPTED and residual > previous / 2

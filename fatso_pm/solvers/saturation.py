@@ -8,13 +8,12 @@ among the moves that the other rows cannot see, the mode minimises the log of th
 from dataclasses import replace
 
 import numpy as np
-from scipy import linalg, sparse, special
+from scipy import special
 
-from fatso_pm.constraints.sets import ConstraintSet
 from fatso_pm.errors import ConvergenceError
 from fatso_pm.solvers import newton
 from fatso_pm.solvers.core import Solver
-from fatso_pm.solvers.directions import Rays, free_basis, unseen_space
+from fatso_pm.solvers.directions import Rays, free_basis, unseen_space, within
 from fatso_pm.solvers.existence import unpenalised
 from fatso_pm.solvers.losses import Loss
 from fatso_pm.solvers.margins import Margins
@@ -23,8 +22,6 @@ from fatso_pm.solvers.quadratic import MAX_GRAM, DataQuadratic, Quadratic
 
 # Newton's method resolves a force to 1e-13 of the usual one, and so this share to three digits.
 LOG_NEGLIGIBLE = np.log(1e-10)
-# Entries of a computed null vector below this are rounding.
-NULL_ROUNDING = 1e-10
 
 
 class _LogTail:
@@ -68,16 +65,6 @@ class _LogTail:
         return x
 
 
-def _within(space: np.ndarray, x: np.ndarray) -> ConstraintSet:
-    """Return the equalities that keep a point at ``x`` plus a combination of the columns."""
-    moves = np.abs(space).max(axis=1) > NULL_ROUNDING
-    eye = sparse.eye_array(len(x), format="csr")
-    A = sparse.vstack(
-        [eye[~moves], sparse.csr_array(linalg.null_space(space[moves].T).T) @ eye[moves]]
-    )
-    return ConstraintSet.between(A, A @ x, A @ x, [""] * A.shape[0], "")
-
-
 def finish(loss: Loss, solver: Solver, k: float, solution: Solution) -> Solution:
     """Move a minimum along the directions that only saturated rows can see."""
     x = solution.x
@@ -95,7 +82,7 @@ def finish(loss: Loss, solver: Solver, k: float, solution: Solution) -> Solution
         while (space := unseen_space(margins, basis, ~saturated)).shape[1] > unseen:
             if Rays(solver.rules, x, moving, fixed).separating(margins) is not None:
                 return solution  # there is no mode to reach, as `Mode.checked` will say
-            stage = Solver(solver.rules & _within(space, x), solver.penalty)
+            stage = Solver(solver.rules & within(space, x), solver.penalty)
             x = _LogTail(margins, saturated).minimise(stage, k, x)
             logs = margins.log_tails(x)[0]
             saturated = saturated & (logs < logs[saturated].max() + LOG_NEGLIGIBLE)
