@@ -91,11 +91,6 @@ class ModeFinder:
     """Solves one problem at many strengths, sharing its rows and Gram matrix."""
 
     def __init__(self, problem: Problem, loss: Loss | None = None) -> None:
-        if problem.size > MAX_CURVED and any(not isinstance(r, Ball) for r in problem.rules.curved):
-            raise ValueError(
-                f"Semidefinite and nonlinear rules are limited to models of {MAX_CURVED} "
-                f"coefficients; this one has {problem.size:,}."
-            )
         self.problem = with_weights(problem)
         self.loss = loss or loss_of(self.problem)
 
@@ -201,8 +196,17 @@ def unrestricted(problem: Problem, prior: Prior) -> Problem:
     )
 
 
+def _require_small_enough(problem: Problem) -> None:
+    if problem.size > MAX_CURVED and any(not isinstance(r, Ball) for r in problem.rules.curved):
+        raise ValueError(
+            f"Semidefinite and nonlinear rules are limited to models of {MAX_CURVED} "
+            f"coefficients; this one has {problem.size:,}."
+        )
+
+
 def with_weights(problem: Problem) -> Problem:
     """Fill in the adaptive lasso's weights from a first fit."""
+    _require_small_enough(problem)
     if problem.weights is not None:
         return problem
     first = None

@@ -45,8 +45,11 @@ def minimise(
             if damping > 1:
                 raise
             new = np.inf
-        # Large coefficients that cancel, as on nearly collinear columns, add their own rounding.
-        cancelled = np.finfo(float).eps * quadratic.scale * np.abs(x).sum()
+        # Terms that cancel add their own rounding: collinear columns, or tied fused coefficients.
+        terms = quadratic.scale * np.abs(x).sum()
+        if solver.penalty.differences is not None:
+            terms += k * (abs(solver.penalty.differences) @ np.abs(x)).sum()
+        cancelled = np.finfo(float).eps * terms
         if not new <= value + 1e-13 * (abs(value) + quadratic.curvature) + cancelled:
             damping = max(1e-4, 10 * damping)
             continue

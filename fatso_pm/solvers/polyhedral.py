@@ -175,13 +175,13 @@ class _Run:
     @property
     def scale(self) -> float:
         """The size against which a force is mere rounding."""
-        # A point that has run off along a flat direction must not excuse its own rounding.
-        term = self.quadratic.largest_term(np.minimum(np.abs(self.x), self.first_size))
-        return self.quadratic.scale + np.abs(self.gradient).max() + CANCELLATION * term
+        return self.quadratic.scale + np.abs(self.gradient).max() + CANCELLATION * self.term
 
     def residuals(self) -> tuple[np.ndarray, float]:
         """Recompute the optimality conditions: each coordinate's residual, and the violation."""
         self.threshold, l2 = self.penalty.net(self.x)
+        # A point that has run off along a flat direction must not excuse its own rounding.
+        self.term = self.quadratic.largest_term(np.minimum(np.abs(self.x), self.first_size))
         if self.program.separable:
             (lower, upper), violation, self.pull = self.program.rules.box, 0.0, self.gradient
             strongest = 0.0
