@@ -28,10 +28,14 @@ HARD = {
         "multipliers of a cone": [193, 226, 765, 773],
     },
 }
+# A semidefinite rule, on columns that differ by 1e-6, with no prior: no mode can be verified.
+MAY_BE_REFUSED = {(906, "map")}
 
 
 def check(seed, job):
     outcome = run(seed, job)
+    if outcome.verdict == "refused" and (seed, job) in MAY_BE_REFUSED:
+        return outcome.verdict
     assert outcome.verdict in ("right", "no mode", "unjudged", "skipped"), (
         f"{Case(seed)}: {outcome}"
     )
