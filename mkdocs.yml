@@ -15,6 +15,7 @@ plugins:
 nav:
   - index.md
   - regression.md
+  - formulas.md
   - constraints.md
   - choosing.md
   - families.md

@@ -15,7 +15,7 @@ from fatso_pm.problem import Problem
 
 WIDE = 2.5
 LINK_SPREAD = 2.0
-REACH = 2.0  # the strength that suits the pilot lies within this many scales of its prior
+REACH = 2.0  # the usual prior serves a pilot whose strength is within this many of its scales
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,8 @@ class Hyperpriors:
                     f"other_priors[{name!r}] must be a scalar PyMC .dist(), such as "
                     f"pm.HalfNormal.dist(1); got {dist!r}."
                 )
+            if not dist.dtype.startswith("float"):
+                raise ValueError(f"other_priors[{name!r}] must be continuous.")
 
     @cached_property
     def coefficients(self) -> dict[int, Any]:
@@ -92,14 +94,27 @@ class Hyperpriors:
         return max(self.spread, float(np.average(residual**2, weights=response.weights)) ** 0.5)
 
     @cached_property
-    def strength_scale(self) -> float:
-        """The scale of the half-normal prior on a learned strength."""
+    def _usual_strength(self) -> float:
         problem = self.problem
         scales = (problem.prior_scale * problem.penalty_weights)[problem.penalised]
-        usual = self.spread * float(np.exp(np.log(scales).mean())) if len(scales) else self.spread
-        if self.pilot is None or not problem.prior.learned:
-            return usual
-        return max(usual, self._suited_strength(problem.from_user(self.pilot)) / REACH)
+        return self.spread * float(np.exp(np.log(scales).mean())) if len(scales) else self.spread
+
+    @cached_property
+    def strength_floor(self) -> float:
+        """The least value of a learned strength: 0, unless the pilot needs far more than usual.
+
+        One scale serves all coefficients, so the many small ones would outvote a few huge ones,
+        however clearly the data show those.
+        """
+        if self.pilot is None or not self.problem.prior.learned or "strength" in self.parameters:
+            return 0.0
+        floor = self._suited_strength(self.problem.from_user(self.pilot)) / REACH
+        return floor if floor > self._usual_strength else 0.0
+
+    @property
+    def strength_scale(self) -> float:
+        """The scale of the half-normal prior on a learned strength, above its floor."""
+        return self.strength_floor or self._usual_strength
 
     def _suited_strength(self, x: np.ndarray) -> float:
         """Return about the strength under which ``x`` is likeliest."""
@@ -132,7 +147,10 @@ class Hyperpriors:
         lines: dict[str | int, str] = {}
         if problem.prior.learned:
             meaning = "scale" if isinstance(problem.prior, Fatso) else "a scale, falling in lam"
-            lines["strength"] = f"strength ({meaning}) ~ HalfNormal({self.strength_scale:.3g})"
+            floor = f"{self.strength_floor:.3g} + " if self.strength_floor else ""
+            lines["strength"] = (
+                f"strength ({meaning}) ~ {floor}HalfNormal({self.strength_scale:.3g})"
+            )
         if problem.family.has_sigma and problem.sigma is None:
             lines["sigma"] = f"sigma ~ HalfNormal({self.sigma_scale:.3g})"
         for j in np.flatnonzero(~problem.penalised).tolist():

@@ -10,13 +10,17 @@ from fatso_pm.geometry.norms import net_curvature, net_weights
 
 @dataclass(frozen=True, eq=False)
 class Penalty:
-    """``l1 @ |x| + l2 @ x**2 / 2 + norm(fatso * x)**2 / 2 + sum(|differences @ x|)``."""
+    """``l1 @ |x| + l2 @ x**2 / 2 + norm(fatso * x)**2 / 2 + sum(|differences @ x|)``.
+
+    The rows of ``anchored`` add nothing to it. They have priors of their own, at any strength.
+    """
 
     l1: np.ndarray
     l2: np.ndarray
     fatso: np.ndarray
     ratio: float = 2.0
     differences: sparse.csr_array | None = None
+    anchored: sparse.csr_array | None = None
 
     @classmethod
     def none(cls, size: int) -> "Penalty":

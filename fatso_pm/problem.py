@@ -59,6 +59,9 @@ class Problem:
     Solvers work on ``x``: the coefficients of unit-variance columns, and the intercept less
     ``level``. The prior applies to ``prior_scale * x``. ``rules``, ``point`` (which satisfies them)
     and ``differences`` are in the user's units.
+
+    ``costs`` has minus the log density of each coefficient that the user gave a prior, by position.
+    They join the loss times ``cost_weight``, which is None where it is an unknown variance.
     """
 
     names: list[str]
@@ -79,6 +82,8 @@ class Problem:
     rows: np.ndarray | None  # positions in the user's data; None for an estimate
     given_rows: int
     index: pd.Index | None = None  # of the user's frame, if there was one
+    costs: dict[int, Any] | None = None
+    cost_weight: float | None = None
 
     @property
     def p(self) -> int:
@@ -130,12 +135,15 @@ class Problem:
         differences = None
         if self.differences is not None and terms["fused"]:
             differences = terms["fused"] * self.differences @ self.matrix.user_map
+            differences.sum_duplicates()  # or threads could race to sort it at first use
+        anchored = [j for j, cost in (self.costs or {}).items() if cost.width < np.inf]
         return Penalty(
             terms.get("l1", 0.0) * scale * self.penalty_weights,
             terms.get("l2", 0.0) * scale**2,
             terms.get("fatso", 0.0) * scale,
             terms.get("ratio", 2.0),
             differences,
+            self.matrix.user_map[anchored] if anchored else None,
         )
 
     @cached_property
@@ -207,7 +215,12 @@ class Problem:
         X = old.raw(rows)
         varies = old.intercept or not self.family.has_intercept
         matrix = Matrix.standardise(
-            X, response.mass, intercept=old.intercept, varies=varies, centred=self.centred
+            X,
+            response.mass,
+            intercept=old.intercept,
+            varies=varies,
+            centred=self.centred,
+            sparse_rows=isinstance(self.family, Quantile),
         )
         taken = None if self.rows is None else self.rows[rows]
         return replace(self.with_response(response), matrix=matrix, rows=taken)
@@ -309,13 +322,17 @@ def build_problem(
     )
     rules = compile_rules(constraints, labels)
 
-    # Centring would turn |Intercept| into a function of every coefficient, and would make the
-    # rows that a quantile fit works on dense.
+    # Centring would turn |Intercept| into a function of every coefficient.
     varies = intercept or not family.has_intercept
     in_ball = intercept and any(isinstance(r, Ball) and r.weights[-1] for r in rules.curved)
-    centred = varies and not in_ball and not (isinstance(family, Quantile) and sparse.issparse(X))
+    centred = varies and not in_ball
     matrix = Matrix.standardise(
-        X, response.mass, intercept=intercept, varies=varies, centred=centred
+        X,
+        response.mass,
+        intercept=intercept,
+        varies=varies,
+        centred=centred,
+        sparse_rows=isinstance(family, Quantile),
     )
     if not np.isfinite(matrix.spread).all():
         require_finite(X, names)

@@ -49,7 +49,8 @@ class Regression:
     ----------
     formula, data
         A formulaic formula such as ``"y ~ ."``, and a pandas or polars frame. Formulas are
-        evaluated as Python code: never take one from an untrusted source.
+        evaluated as Python code: never take one from an untrusted source. They may use the
+        caller's functions and variables.
     prior
         One of `fatso_pm.priors`. A strength that is left out is learned: `find_map`
         cross-validates it and `sample` gives it a hyperprior.
@@ -71,7 +72,8 @@ class Regression:
         "raise", or "drop" to leave out the rows that have a missing value.
     other_priors
         PyMC ``.dist()`` priors by name, for "Intercept", "sigma", "strength" and unpenalised
-        predictors. They replace the defaults that the repr lists. The mode treats all as flat.
+        predictors. They replace the defaults that the repr lists. Those of coefficients hold in
+        the mode too.
 
     Examples
     --------
@@ -231,12 +233,22 @@ class Regression:
         """The problem with its adaptive weights."""
         return with_weights(self._problem)
 
+    @cached_property
+    def _for_modes(self) -> Problem:
+        """The problem with the priors that the user gave for coefficients."""
+        given = Hyperpriors(self._problem, self._other_priors).coefficients
+        if not given:
+            return self._weighed
+        from fatso_pm.posterior.given import with_given_priors
+
+        return with_given_priors(self._weighed, given)
+
     def _checked_finder(self) -> ModeFinder:
         """Return a finder for one call. Its work arrays change, so threads must not share it."""
-        problem = self._problem
-        free_intercept = problem.matrix.intercept and not problem.rules.involved[-1]
-        problem.family.check(problem.response, free_intercept)
-        return ModeFinder(self._weighed)
+        problem = self._for_modes
+        held = problem.rules.involved[-1] or problem.p in (problem.costs or ())
+        problem.family.check(problem.response, problem.matrix.intercept and not held)
+        return ModeFinder(problem)
 
     @cached_property
     def _hyperpriors(self) -> Hyperpriors:
@@ -344,7 +356,7 @@ class Regression:
     def _posterior(self) -> "Posterior":
         from fatso_pm.posterior.model import Posterior
 
-        return Posterior(self._weighed, self._hyperpriors)
+        return Posterior(self._weighed, self._other_priors)
 
     def build_model(self) -> "pm.Model":
         """Return a new PyMC model with the posterior of `sample`, to read or to extend."""

@@ -124,13 +124,14 @@ class Fit:
     def sigma(self) -> float | None:
         """The noise's standard deviation, or None outside the Gaussian family.
 
-        It is the given one; or the joint mode, with ``lam`` or ``scale``; or else
+        It is the given one; or the joint mode, with ``lam``, ``scale`` or a coefficient's prior in
+        ``other_priors``; or else
         ``sqrt(RSS / (n - df))``.
         """
         problem = self.mode.problem
         if problem.sigma is not None or not problem.family.has_sigma:
             return problem.sigma
-        joint = self.prior.fixed_lam(problem.p) is not None
+        joint = problem.costs or self.prior.fixed_lam(problem.p) is not None
         rest = problem.n - (0 if joint else self.df)
         return float(np.sqrt(2 * self.mode.loss / rest)) if rest > 1e-8 else np.nan
 
@@ -148,7 +149,8 @@ class Fit:
         It is the inverse Hessian, or for quantiles Hendricks and Koenker's sandwich.
         """
         problem = self.mode.problem
-        if self.k or len(problem.all_rules) > problem.rules.sources.count(repr(problem.family)):
+        ruled = len(problem.all_rules) > problem.rules.sources.count(repr(problem.family))
+        if self.k or ruled or problem.costs:
             raise ValueError(
                 "A covariance formula needs priors.flat() and no rules. Use bootstrap() or "
                 "sample() for a penalised or restricted fit."

@@ -46,6 +46,15 @@ CASES = {
     "diagonal": dict(
         data=simulate(10, 600), constraints=[c.nonnegative(range(3, 600)), c.simplex(range(3))]
     ),
+    "wide with rules": dict(
+        data=simulate(6, 12),
+        constraints=[c.nonnegative(range(5)), "x5 <= x6 <= 1"],
+        unpenalized="x0",
+    ),
+    "a floor on the strength": dict(
+        data=(np.c_[X[:, 0], X[:, 0] + 1e-4 * X[:, 1]], Y / 9 + X[:, 1])
+    ),
+    "quantile of varying spread": dict(data=(X, Y * np.exp(2 * X[:, 0])), family="quantile"),
     "poisson": dict(data=(sparse.csr_array(X * (X > 1)), COUNTS), family="poisson", offset=OFFSET),
     "quantile": dict(family=families.quantile(0.8), weights=WEIGHTS, prior=priors.lasso(k=1)),
     "cox": dict(data=(X, COUNTS), family=families.cox(Y > 0), weights=WEIGHTS),

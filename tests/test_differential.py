@@ -25,11 +25,12 @@ HARD = {
         "ties between units far apart": [72, 206, 716, 896],
         "knots many decades apart": [176, 3545],
         "a remote start": [924, 1946, 4844],
-        "multipliers of a cone": [193, 226, 765, 773],
+        "multipliers of a cone": [193, 226, 765, 773, 4605, 6141],
+        "a probability that underflows": [4350],
     },
 }
-# A semidefinite rule, on columns that differ by 1e-6, with no prior: no mode can be verified.
-MAY_BE_REFUSED = {(906, "map")}
+# Semidefinite rules on nearly singular problems, where no mode can be verified.
+MAY_BE_REFUSED = {(906, "map"), (4605, "path"), (6141, "path")}
 
 
 def check(seed, job):

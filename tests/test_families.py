@@ -237,7 +237,8 @@ def test_cox_predicts_relative_risk_and_dot_skips_the_event():
     data = load("veteran")
     fit = fp.Regression("time ~ .", data, family=families.cox(event="status")).find_map()
     assert "status" not in fit.coef and fit.intercept == 0
-    np.testing.assert_allclose(fit.predict(data), np.exp(data[fit.coef.index] @ fit.coef))
+    centred = data[fit.coef.index] - data[fit.coef.index].mean()
+    np.testing.assert_allclose(fit.predict(data), np.exp(centred @ fit.coef))
 
 
 @pytest.mark.parametrize("name", ["logit", "cox", "quantile"])

@@ -37,7 +37,7 @@ def timestamps(name, spread):
     return Z * [1, spread] + [0, 1.7e9], y, family
 
 
-@pytest.mark.parametrize("name", ["gaussian", "binomial", "poisson", "cox"])
+@pytest.mark.parametrize("name", ["gaussian", "binomial", "poisson", "cox", "quantile"])
 @pytest.mark.parametrize("spread", [1, 100])
 @pytest.mark.parametrize("k", [5, None])
 def test_a_sparse_column_of_timestamps(name, spread, k):

@@ -10,7 +10,16 @@ import fatso_pm
 ROOT = Path(fatso_pm.__file__).parent
 LAYERS = [
     {"geometry", "errors", "compiling"},
-    {"design", "families", "priors", "constraints", "penalty", "problem", "hyperpriors"},
+    {
+        "design",
+        "families",
+        "priors",
+        "constraints",
+        "penalty",
+        "problem",
+        "hyperpriors",
+        "observations",
+    },
     {"solvers", "distributions"},
     {"selection", "posterior", "results", "plots"},
     {"regression", "optimize", "estimators", "interop", "__init__"},

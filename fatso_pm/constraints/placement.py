@@ -112,6 +112,20 @@ class Polyhedron:
 
 
 @dataclass(frozen=True, eq=False)
+class Following:
+    """``G @ y <= h``, projected in the metric of a `Conditional` at its current width and gain.
+
+    The covariance of ``y`` is ``back @ diag(variances) @ back.T``. Each row's squared softness is
+    ``sharpness`` times its own variance.
+    """
+
+    G: np.ndarray
+    h: np.ndarray
+    back: np.ndarray
+    sharpness: float
+
+
+@dataclass(frozen=True, eq=False)
 class Body:
     """A curved part, and a point well inside it. Only a cone can have a ``mix`` other than 1."""
 
@@ -126,7 +140,7 @@ class Placement:
 
     chart: Chart
     affine: Fixed | Conditional
-    walls: list[Intervals | Polyhedron | Body]
+    walls: list[Intervals | Polyhedron | Following | Body]
 
 
 def gap_scales(chart: Chart) -> np.ndarray:
@@ -165,7 +179,7 @@ def place_prior(chart: Chart, location: np.ndarray, units: np.ndarray) -> Placem
     sd = np.sqrt(chart.inverse**2 @ units**2) * gap_scales(chart)
     first, second = truncated_moments((chart.lower - mean) / sd, (chart.upper - mean) / sd)
     centre, sd, bounded = mean + sd * first, sd * np.sqrt(second), chart.bounded
-    walls: list[Intervals | Polyhedron | Body] = []
+    walls: list[Intervals | Polyhedron | Following | Body] = []
     if len(bounded):
         mix = sparse.csr_array(sd[bounded, None] ** 2)
         walls.append(Intervals(bounded, chart.lower[bounded], chart.upper[bounded], mix))

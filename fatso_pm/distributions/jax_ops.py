@@ -98,7 +98,8 @@ def _solve(Q: Any, w: Any) -> Any:
 @_solve.defjvp
 def _solve_jvp(primals: tuple, tangents: tuple) -> tuple:
     t = _solve(*primals)
-    return t, jnp.linalg.solve(_newton_matrix(primals[0], t), tangents[1])
+    change = tangents[1] + tangents[0] @ softplus(-t)
+    return t, jnp.linalg.solve(_newton_matrix(primals[0], t), change)
 
 
 @jax_funcify.register(SoftProjection)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.gradient import DisconnectedType, grad_not_implemented
+from pytensor.gradient import DisconnectedType
 from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_default_op_cache_key
@@ -15,7 +15,10 @@ from fatso_pm.geometry.projection import soft_projection
 
 
 class SoftProjection(Op):
-    """Computes `soft_projection`. Only its first two outputs are differentiable, and only in w."""
+    """Computes `soft_projection`. Only its first two outputs are differentiable.
+
+    They depend on ``G`` through ``Q = G G'`` alone, so the gradient goes to ``Q``.
+    """
 
     __props__ = ()
     gufunc_signature = "(m,d),(m,m),(m)->(m),(),(m),(m),(m,m),()"
@@ -36,14 +39,16 @@ class SoftProjection(Op):
         return [m, (), m, m, m + m, ()]
 
     def pullback(self, inputs: list, outputs: list, cotangents: list) -> list:
-        _, _, gradient, diagonal, F, sign = outputs
-        push, log_det = cotangents[:2]
-        total = pt.zeros_like(inputs[2])
-        if not isinstance(push.type, DisconnectedType):
-            total -= diagonal * push + sign * pt.dot(pt.dot(F, push), F)
-        if not isinstance(log_det.type, DisconnectedType):
-            total += log_det * gradient
-        return [*(grad_not_implemented(self, i, inputs[i]) for i in range(2)), total]
+        push, _, gradient, diagonal, F, sign = outputs
+        in_push, in_log_det = cotangents[:2]
+        in_w, in_gram = pt.zeros_like(inputs[2]), pt.zeros_like(inputs[1])
+        if not isinstance(in_push.type, DisconnectedType):
+            in_w -= diagonal * in_push + sign * pt.dot(pt.dot(F, in_push), F)
+        if not isinstance(in_log_det.type, DisconnectedType):
+            in_w += in_log_det * gradient
+            in_gram -= in_log_det * (pt.diag(diagonal) + sign * F.T @ F)
+        # A change in Q acts on the push as a change of dQ @ push in w would.
+        return [pt.zeros_like(inputs[0]), in_gram + pt.outer(in_w, push), in_w]
 
 
 @register_funcify_default_op_cache_key(SoftProjection)

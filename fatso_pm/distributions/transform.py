@@ -11,6 +11,7 @@ from fatso_pm.constraints.placement import (
     Body,
     Conditional,
     Fixed,
+    Following,
     Intervals,
     Placement,
     Polyhedron,
@@ -119,6 +120,25 @@ class _ProjectionMap:
         return x - self.softness * dot(self.wall.back, pt.log1mexp(-self._slack(x)))
 
 
+class _FollowingMap:
+    def __init__(self, wall: Following, variances: Any) -> None:
+        rows, self.wall = constant(wall.G @ wall.back), wall
+        whitened = rows * pt.sqrt(variances)
+        sd = pt.sqrt((whitened**2).sum(-1))
+        self.whitened, self.softness = whitened / sd[:, None], wall.sharpness**0.5 * sd
+        self.moves = wall.sharpness**0.5 * rows * variances / sd[:, None]
+
+    def _slack(self, y: Any) -> Any:
+        return (constant(self.wall.h) - dot(self.wall.G, y)) / self.softness
+
+    def apply(self, y: Any) -> tuple[Any, Any]:
+        push, log_det = project(self.whitened, self.whitened @ self.whitened.T, self._slack(y))
+        return y - dot(self.wall.back, pt.dot(push, self.moves)), log_det
+
+    def undo(self, x: Any) -> Any:
+        return x - dot(self.wall.back, pt.dot(pt.log1mexp(-self._slack(x)), self.moves))
+
+
 class _RadialMap:
     """``step / (1 + gauge**q)**(1 / q)`` about the centre."""
 
@@ -169,6 +189,9 @@ class SetTransform(Transform):
         width, gain = (pt.as_tensor(value).astype("float64") for value in (width, gain))
         first, walls = _MAPS[type(affine)](affine, width, gain), []
         for wall in self.placement.walls:
+            if isinstance(wall, Following):
+                walls.append((np.arange(self.dimension), _FollowingMap(wall, first.variances[:-1])))
+                continue
             softness = None if wall.mix is None else pt.sqrt(dot(wall.mix, first.variances))
             place = wall.part.place if isinstance(wall, Body) else wall.place
             walls.append((place, _MAPS[type(wall)](wall, softness)))

@@ -11,6 +11,7 @@ from scipy import special
 from fatso_pm.errors import NoModeError
 from fatso_pm.families.base import Family, Response, counts, finite, indicator, is_whole
 
+RARE = -40.0  # below this the log of a cloglog probability is eta, where the formula underflows
 _PROPORTIONS = "Multiply proportions by their trials, to give counts of successes."
 
 
@@ -57,7 +58,8 @@ def _mirrored(side: Callable) -> Callable:
 def _gumbel(eta: np.ndarray) -> tuple:
     rate = np.exp(np.minimum(eta, 6.5))
     slope = 1 / special.exprel(rate)
-    return np.log(-np.expm1(-rate)), slope, np.maximum(slope * (slope + rate - 1), 0)
+    log = np.where(eta < RARE, eta, np.log(-np.expm1(-rate)))
+    return log, slope, np.maximum(slope * (slope + rate - 1), 0)
 
 
 def _complement(eta: np.ndarray) -> tuple:

@@ -17,8 +17,9 @@ from fatso_pm.posterior.prior import Shrinkage
 from fatso_pm.solvers.modes import ModeFinder
 
 # Unpenalised coordinates get a stand-in prior this much wider than their own, which then joins
-# the data. They are thus untouched when the prior's scale moves.
-LOOSE = 1e3
+# the data. They are thus untouched when the prior's scale moves. Any wider would cost digits.
+LOOSE = 1e4
+ABOVE_FLOOR = 1.5  # a typical strength is at least this many times its prior's floor
 
 
 class Approximation:
@@ -62,12 +63,25 @@ class Approximation:
             typical = width, self.sigma
             steady = abs(self.chart.inverse) @ ~problem.penalised[: self.size] > 0
             self.placement, width, self.sigma = placing.place_whitened(
-                self.chart, gaussian, self._rows, typical, self._revise, steady
+                self.chart,
+                gaussian,
+                self._rows,
+                typical,
+                self._revise,
+                steady,
+                self.can_interpolate,
             )
             self.scale = width * self.first_scale
             self._require_noise(gaussian)
         else:
             self.placement = self._diagonal()
+
+    @property
+    def can_interpolate(self) -> bool:
+        """Whether there are coefficients enough to fit every row, so that sigma may come near 0."""
+        problem = self.problem
+        unknown = problem.family.has_sigma and problem.sigma is None
+        return unknown and self.chart.dimension >= self._rows
 
     def _require_noise(self, gaussian: placing.Gaussian) -> None:
         problem = self.problem
@@ -97,7 +111,9 @@ class Approximation:
         if shrinkage.flat:
             bound = getattr(prior, "bound", None)
             return 2 * bound / shrinkage.p if bound else 40 * WIDE * self.hyper.strength_scale
-        return proposal if prior.learned else float(shrinkage.given_scale(sigma))
+        if prior.learned:
+            return max(proposal, ABOVE_FLOOR * self.hyper.strength_floor)
+        return float(shrinkage.given_scale(sigma))
 
     def _revise(self, width: float, sigma: float) -> tuple[float, float]:
         sigma = self._noise(max(sigma / self.noise_scale, 1e-12))
@@ -149,6 +165,14 @@ class Approximation:
             return axes.T / values @ axes
         return (weights**2 @ chart.basis**2) ** -0.5
 
+    def _normal(self, j: int) -> tuple[float, float]:
+        """Return the mean and sd of an unpenalised coefficient's prior, or of the default."""
+        given = self.hyper.coefficients.get(j)
+        if given is not None and given.owner.op.name == "normal":
+            mean, sd = evaluate(given.owner.op.dist_params(given.owner))
+            return float(mean), float(sd)
+        return self.location[j], self.units[j]
+
     def _gaussian(self) -> placing.Gaussian:
         problem, chart, table = self.problem, self.chart, self.expansion.table
         assert table is not None
@@ -162,10 +186,13 @@ class Approximation:
             rows, targets = rows - np.outer(ones, ones @ rows), targets - ones * (ones @ targets)
         loose = np.flatnonzero(~problem.penalised[: self.size])
         own = (np.arange(self.size) == loose[:, None]) * 1.0
-        own[loose == p, :p] = matrix.means
-        weight = self.sigma / self.units[loose]
+        if p not in self.hyper.coefficients:
+            own[loose == p, :p] = matrix.means
+        normal = [self._normal(j) for j in loose.tolist()]
+        location, weight = np.reshape(normal, (-1, 2)).T
+        weight = self.sigma / weight
         rows = np.r_[rows, own * weight[:, None]]
-        targets = np.r_[targets, weight * self.location[loose]]
+        targets = np.r_[targets, weight * location]
         gap = (chart.point(self._centre) - self.location) / self._prior_sd
         reached = chart.projected_dimension(problem.penalised[: self.size])
         return placing.Gaussian(
@@ -181,7 +208,8 @@ class Approximation:
         problem, chart = self.problem, self.chart
         if problem.prior.learned:
             # The scale at which all columns together would explain the response.
-            self.scale /= max(1.0, self.shrinkage.marginal * self.shrinkage.p**0.5)
+            shared = self.scale / max(1.0, self.shrinkage.marginal * self.shrinkage.p**0.5)
+            self.scale = self._strength(shared, self.sigma)
         mode = np.zeros(chart.dimension)
         if not chart.chains and not chart.parts:
             self.x = self._ridge_mode()

@@ -15,6 +15,7 @@ from numba import carray, types
 from fatso_pm.compiling import callback, kernel
 from fatso_pm.geometry.dense import add_multiple, dot
 from fatso_pm.geometry.projection import soft_projection
+from fatso_pm.posterior.following import pull_back, push_inside
 from fatso_pm.posterior.packing import add_transposed, item, times
 from fatso_pm.posterior.terms import GAUSSIAN, log_likelihood, log_shrinkage, softplus
 
@@ -23,6 +24,9 @@ NOISE, STRENGTH, INTERCEPT, CENTRE, ROOT, AXES, PRECISION, SHIFT = range(8)
 INTERVALS, INTERVAL_MIX, FACES, LIMITS, WHITENED, GRAM, BACK, FACE_MIX = range(8, 16)
 CHAINS, ORIGIN, BASIS, FACTOR, ROUNDING, DIFFERENCES, PENALTY, OWN_ROWS, OWN_TARGETS = range(16, 25)
 FAMILY, COLUMNS, ONES, CARRY, OFFSET, ROWS, EXTRA, LEAN, LEAN_ALONG = range(25, 34)
+FOLLOWING_FACES, FOLLOWING_LIMITS, FOLLOWING_ROWS, FOLLOWING_BACK, FOLLOWING_SOFTNESS = range(
+    34, 39
+)
 # How the prior's scale is set.
 FIXED, LEARNED, FROM_SIGMA = range(3)
 
@@ -149,18 +153,55 @@ def _through_walls(
 
 
 @kernel(error_model="numpy")
+def _through_following_walls(
+    data: np.ndarray,
+    y: np.ndarray,
+    variances: np.ndarray,
+    values: tuple[float, float, float],
+    in_y: np.ndarray,
+    in_variances: np.ndarray,
+    out: np.ndarray,
+) -> tuple[float, float, float, float]:
+    """As `_through_walls`, after the projection of `following`, if the placement has one."""
+    faces, limits, back = (
+        item(data, FOLLOWING_FACES),
+        item(data, FOLLOWING_LIMITS),
+        item(data, FOLLOWING_BACK),
+    )
+    d, m = len(y), len(limits)
+    if not m:
+        return _through_walls(data, y, variances, values, in_y, in_variances, out)
+    slack, softness = limits.copy(), item(data, FOLLOWING_SOFTNESS)[0]
+    add_multiple(slack, -1.0, times(faces, y), m)
+    rows = item(data, FOLLOWING_ROWS).reshape(m, d)
+    move, log_det, kept = push_inside(rows, variances[:d], slack, softness)
+    add_multiple(y, 1.0, times(back, move), d)
+    logp, in_free, in_sigma, in_scale = _through_walls(
+        data, y, variances, values, in_y, in_variances, out
+    )
+    in_move = np.zeros(d)
+    add_transposed(in_move, 1.0, back, in_y)
+    add_transposed(
+        in_y, -1.0, faces, pull_back(kept, variances[:d], softness, in_move, in_variances)
+    )
+    return logp + log_det, in_free, in_sigma, in_scale
+
+
+@kernel(error_model="numpy")
 def _positive(settings: np.ndarray, theta: float) -> tuple[float, float, float, float]:
-    """Map ``theta`` to a half-normal variable, as `Softplus` in the PyMC model does.
+    """Map ``theta`` to a floor plus a half-normal variable, as `Softplus` in the PyMC model does.
 
     Return the log of its ratio to the typical value, its log density with the Jacobian, and the
     slopes of these two in ``theta``.
     """
-    typical, step = settings[1] / settings[2], settings[3]
+    floor, step = settings[4] / settings[2], settings[3]
+    typical = settings[1] / settings[2] - floor
     pace = step * typical / -math.expm1(-typical)
     a = typical + math.log(-math.expm1(-typical)) + pace * theta
     (value, rising), (tail, falling) = softplus(a), softplus(-a)
     logp, slope = -tail - value**2 / 2, pace * (falling - value * rising)
-    return math.log(value / typical), logp, pace * rising / value, slope
+    total = floor + value
+    return math.log(total / (floor + typical)), logp, pace * rising / total, slope
 
 
 @kernel(error_model="numpy")
@@ -207,7 +248,7 @@ def log_density(
 
     in_y, in_variances, in_u = np.zeros(d), np.zeros(r + 1), np.zeros(d)
     values = free, sigma, scale
-    more, in_free, in_noise, in_width = _through_walls(
+    more, in_free, in_noise, in_width = _through_following_walls(
         data, y, variances, values, in_y, in_variances, out
     )
     logp += more

@@ -11,7 +11,14 @@ from pymc.progress_bar import NutpieProgressBarManager
 from scipy import sparse
 
 from fatso_pm.constraints.labels import INTERCEPT
-from fatso_pm.constraints.placement import Body, Conditional, Intervals, Placement, Polyhedron
+from fatso_pm.constraints.placement import (
+    Body,
+    Conditional,
+    Following,
+    Intervals,
+    Placement,
+    Polyhedron,
+)
 from fatso_pm.distributions.bases import constant_value
 from fatso_pm.families.glm import LINKS, Binomial, Gaussian, Poisson
 from fatso_pm.families.quantiles import Quantile
@@ -74,6 +81,14 @@ def _transform(placement: Placement) -> list:
             linear_map(chart.basis),
         ),
     ]
+
+
+def _following(placement: Placement) -> list:
+    for wall in placement.walls:
+        if isinstance(wall, Following):
+            rows, softness = wall.G @ wall.back, wall.sharpness**0.5
+            return [linear_map(wall.G), wall.h, rows, linear_map(wall.back), softness]
+    return [[]] * 5
 
 
 def _rounding(posterior: Posterior, spare: float) -> np.ndarray:
@@ -185,14 +200,15 @@ def layout(posterior: Posterior, spare: float) -> tuple[np.ndarray, int]:
     assert isinstance(affine, Conditional)
     buffer = pack(
         [
-            (posterior.random_sigma, sigma, noise_scale, (2 * problem.n) ** -0.5),
-            (source, typical.scale, strength_scale, 0.3),
+            (posterior.random_sigma, sigma, noise_scale, (2 * problem.n) ** -0.5, 0.0),
+            (source, typical.scale, strength_scale, 0.3, hyper.strength_floor),
             (separate, *typical.intercept, hyper.coefficient_scales[-1]),
             *_transform(typical.placement),
             *_prior(posterior, spare),
             *_likelihood(posterior),
             affine.lean,
             affine.lean_along,
+            *_following(typical.placement),
         ]
     )
     return (

@@ -7,33 +7,32 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.shape_utils import change_dist_size
-from pymc.distributions.transforms import Interval, log
 from pymc.logprob.transforms import Transform
 from scipy import sparse
 
-from fatso_pm.constraints.chart import make_chart
+from fatso_pm.constraints.chart import make_chart, require_chartable
 from fatso_pm.constraints.feasibility import is_bounded, require_point
 from fatso_pm.constraints.labels import INTERCEPT
 from fatso_pm.constraints.placement import place_prior
-from fatso_pm.constraints.sets import ConstraintSet
-from fatso_pm.distributions.constrained import IMPROPER_DRAWS, own_support
+from fatso_pm.distributions.constrained import IMPROPER_DRAWS
 from fatso_pm.distributions.draws import Refusal, Sampler, draw_with, fold, sign_pattern
 from fatso_pm.distributions.graph import constant, dot
 from fatso_pm.distributions.laws import Law, LawRV
 from fatso_pm.distributions.restricted import Restricted, require_density
-from fatso_pm.distributions.support import interior_point, support_of
+from fatso_pm.distributions.support import support_of
+from fatso_pm.distributions.supported import on_support
 from fatso_pm.distributions.transform import SetTransform
 from fatso_pm.errors import NoModeError
 from fatso_pm.families.quantiles import Quantile
 from fatso_pm.hyperpriors import Hyperpriors
 from fatso_pm.posterior.approximation import Approximation
+from fatso_pm.posterior.given import supports
 from fatso_pm.posterior.likelihood import likelihood
 from fatso_pm.posterior.naming import observed_name, observed_values
+from fatso_pm.posterior.pilot import pilot_fit
 from fatso_pm.posterior.prior import Coefficients, Shrinkage
-from fatso_pm.posterior.working_scale import working_scales
+from fatso_pm.posterior.working_scale import temperature, working_scales
 from fatso_pm.problem import Problem
-from fatso_pm.selection.tuning import find_fit
 from fatso_pm.solvers.existence import require_proper
 from fatso_pm.solvers.modes import ModeFinder
 
@@ -57,18 +56,19 @@ class _Recentred(Transform):
 
 
 class Softplus(Transform):
-    """Like the log below ``unit`` and linear above, so that a half-normal's tail is not stiff."""
+    """Like the log within ``unit`` of the floor and linear above, so that a tail is not stiff."""
 
     name, ndim_supp = "softplus", 0
 
-    def __init__(self, unit: float) -> None:
-        self.unit = constant(unit)
+    def __init__(self, unit: float, floor: float = 0.0) -> None:
+        self.unit, self.floor = constant(unit), constant(floor)
 
     def forward(self, value: Any, *inputs: Any) -> Any:
-        return value / self.unit + pt.log1mexp(-value / self.unit)
+        above = (value - self.floor) / self.unit
+        return above + pt.log1mexp(-above)
 
     def backward(self, value: Any, *inputs: Any) -> Any:
-        return self.unit * pt.softplus(value)
+        return self.floor + self.unit * pt.softplus(value)
 
     def log_jac_det(self, value: Any, *inputs: Any) -> Any:
         return pt.log(self.unit) - pt.softplus(-value)
@@ -86,21 +86,6 @@ class _Intercept(Law):
         return params[2]
 
 
-class _Bounded(Law):
-    """A distribution on an interval, which PyMC's own transform and starting point may miss."""
-
-    name, ndim_supp = "Bounded", 0
-
-    def __init__(self, lower: float, upper: float) -> None:
-        self.transform = Interval(lower, upper if upper < np.inf else None)
-
-    def logp(self, value: Any, *params: Any) -> Any:
-        return pm.logp(params[0], value, warn_rvs=False)
-
-    def support_point(self, rv: Any, *params: Any) -> Any:
-        return interior_point(params[0])
-
-
 class Posterior:
     """Everything about a regression's posterior that is worked out before a graph is built.
 
@@ -108,50 +93,37 @@ class Posterior:
     intercept, it joins them in ``coefficients``, and ``beta`` is a slice of that.
     """
 
-    def __init__(self, problem: Problem, hyper: Hyperpriors) -> None:
-        self.problem, self.hyper = problem, hyper
+    def __init__(self, problem: Problem, given: dict[str, Any]) -> None:
+        self.problem, self.hyper = problem, Hyperpriors(problem, given)
+        hyper = self.hyper
         require_density(problem.rules)
         if len(weights := problem.response.weights) > 1 and weights.sum() < 1.001:
             raise ValueError(
                 f"Weights count rows, and these sum to {weights.sum():.3g}: the posterior would "
                 "rest on one observation or less. Scale them to sum to the sample size."
             )
-        rules = problem.all_rules & self._supports()
+        self._check_parameters()
+        rules = problem.all_rules & supports(problem, hyper.coefficients)
         tied = problem.matrix.intercept and (rules.involved[-1] or problem.p in hyper.coefficients)
         self.size = problem.size if tied else problem.p
         self.rules = rules.restrict(np.arange(self.size))
         if len(rules) > len(problem.all_rules):
             require_point(rules)
+        require_chartable(self.rules)
         self._require_proper(Shrinkage(problem, 1.0))
-        self.scales = self._working_scales()
-        self.shrinkage = Shrinkage(problem, 1 / np.average(1 / self.scales, weights=weights))
+        self.hyper = hyper = replace(hyper, pilot=pilot_fit(problem))
+        self.scales = working_scales(problem)
+        self.shrinkage = Shrinkage(problem, temperature(problem, self.scales))
         self.approximation = Approximation(
             ModeFinder(self.weighted), hyper, self.shrinkage, self.rules, self.scales
         )
 
-    def _supports(self) -> ConstraintSet:
-        problem = self.problem
-        for name, dist in self.hyper.given.items():
-            if not dist.dtype.startswith("float"):
-                raise ValueError(f"other_priors[{name!r}] must be continuous.")
+    def _check_parameters(self) -> None:
         for name, dist in self.hyper.parameters.items():
             if support_of(dist).lower < 0:
                 raise ValueError(
                     f"other_priors[{name!r}] must be a distribution on positive numbers."
                 )
-        parts = [ConstraintSet.everything(problem.size)]
-        eye = sparse.eye_array(problem.size, format="csr")
-        for j, dist in self.hyper.coefficients.items():
-            parts.append(own_support(dist, [problem.labels[j]]).pull_back(eye[[j]], np.zeros(1)))
-        return ConstraintSet.intersection(parts)
-
-    def _working_scales(self) -> np.ndarray:
-        """Return what divides each row's loss: 1, or the scale of a quantile's likelihood."""
-        problem = self.problem
-        if not isinstance(problem.family, Quantile):
-            return np.ones(len(problem.response.y))
-        x = find_fit(ModeFinder(problem), progressbar=False).mode.solution.x
-        return working_scales(problem, problem.family, problem.eta(x))
 
     @cached_property
     def weighted(self) -> Problem:
@@ -172,7 +144,7 @@ class Posterior:
                 "strength. Give `lam` or `k`, or a positive l1_ratio."
             )
         try:
-            require_proper(ModeFinder(problem))
+            require_proper(ModeFinder(problem), problem.p in self.hyper.coefficients)
         except NoModeError as error:
             raise ValueError(f"The posterior is improper under {problem.prior}. {error}") from None
 
@@ -203,14 +175,13 @@ class Posterior:
         chart = self.approximation.chart
         return self.shrinkage.p - chart.projected_dimension(self.problem.penalised[: self.size])
 
-    def _positive(self, name: str, scale: float) -> Any:
+    def _positive(self, name: str, scale: float, floor: float = 0.0) -> Any:
         if name in self.hyper.parameters:
-            dist = change_dist_size(self.hyper.parameters[name], ())
-            lower, upper = (float(end) for end in support_of(dist)[:2])
-            if (lower, upper) == (0, np.inf):
-                return pm.modelcontext(None).register_rv(dist, name, default_transform=log)
-            return pm.modelcontext(None).register_rv(
-                LawRV.make(_Bounded(lower, upper), dist, dist), name
+            return pm.modelcontext(None).register_rv(on_support(self.hyper.parameters[name]), name)
+        if floor:
+            shift, transform = constant(floor), Softplus(scale, floor)
+            return pm.TruncatedNormal(
+                name, shift, constant(scale), lower=shift, default_transform=transform
             )
         return pm.HalfNormal(name, constant(scale), default_transform=Softplus(scale))
 
@@ -222,7 +193,7 @@ class Posterior:
             sigma = self._positive("sigma", self.hyper.sigma_scale)
             gain = (constant(typical.sigma) / sigma) ** 2
         if problem.prior.learned:
-            scale = self._positive("strength", self.hyper.strength_scale)
+            scale = self._positive("strength", self.hyper.strength_scale, self.hyper.strength_floor)
         elif self.random_scale:
             scale = shrinkage.given_scale(sigma)
         else:

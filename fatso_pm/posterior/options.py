@@ -13,6 +13,7 @@ from pymc.step_methods.hmc.base_hmc import BaseHMC
 from fatso_pm.errors import count, listing, number, one_of, unknown
 from fatso_pm.posterior.model import Posterior
 
+FEW = 2
 _OWN_CALL = "Call pm.sample inside `with reg.build_model():` for that."
 _REFUSED = {
     "model": "sample builds its own model.",
@@ -31,6 +32,10 @@ def _target_accept(posterior: Posterior) -> float:
     problem = posterior.problem
     if posterior.random_sigma and problem.n < 10:
         return 0.98  # sigma and the strength trade off in a funnel
+    if posterior.approximation.can_interpolate and len(posterior.rules):
+        return 0.95  # the walls cut a thin slice, whose thickness follows sigma
+    if problem.prior.learned and posterior.shrinkage.p <= FEW:
+        return 0.95  # so few coefficients leave the strength spread over many decades
     plenty = problem.family.has_sigma and problem.n >= 100 * problem.size
     return 0.8 if plenty and not len(posterior.rules) else 0.85
 

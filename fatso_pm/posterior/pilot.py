@@ -2,8 +2,8 @@
 
 The defaults expect no coefficient to move the response by much more than it varies. Nearly
 collinear columns, mixed units and rules that fight the data can all call for far more. So ridge
-priors are tried, each ten times as wide as the last, and Laplace's approximation of the evidence
-chooses among them. Noise alone never pays for a wider one.
+priors are tried, each ten times as wide as the last, and the narrowest whose BIC is not
+decisively beaten is kept.
 """
 
 from contextlib import suppress
@@ -22,6 +22,7 @@ from fatso_pm.solvers.modes import ModeFinder
 
 WIDTHS = 10.0 ** np.arange(13)
 NO_GAIN = 0.1  # nats of likelihood that are not worth a wider prior
+DECISIVE = 4.0  # nats by which a wider prior must win; noise does so under 1 time in 500
 MOST_COLUMNS = 1000  # beyond this, or as many as there are rows, only unpenalised ones are fitted
 
 
@@ -39,17 +40,14 @@ class _Ladder:
         self.rules = replace(problem.standardised(problem.rules), curved=())
         self.start = finder.start
 
-    def solve(self, width: float) -> tuple[np.ndarray, float, float]:
-        """Return the mode, and in nats its misfit without and with the prior's."""
+    def solve(self, width: float) -> tuple[np.ndarray, float]:
+        """Return the mode, and minus its log-likelihood."""
         loss, precision = self.finder.loss, self.variance / (width * self.sd) ** 2
         penalty = Penalty(loss.sizes[0] * ~self.free, precision, np.zeros(len(self.sd)))
-        x = loss.minimise(Solver(self.rules, penalty), 1.0, self.start).x
-        self.start, misfits = x, loss.value(x) + np.array([0, precision @ x**2 / 2])
+        self.start = x = loss.minimise(Solver(self.rules, penalty), 1.0, self.start).x
         if self.profiled:
-            misfits = self.finder.problem.n / 2 * np.log(misfits + np.finfo(float).tiny)
-        else:
-            misfits /= self.variance
-        return x, misfits[0], misfits[1]
+            return x, self.finder.problem.n / 2 * np.log(loss.value(x) + np.finfo(float).tiny)
+        return x, loss.value(x) / self.variance
 
     def information(self) -> np.ndarray:
         """Return the eigenvalues of the data's precision over the narrowest prior's."""
@@ -88,8 +86,8 @@ def pilot_fit(problem: Problem) -> np.ndarray | None:
             return None
     best = 0
     if len(rungs) > 1:
-        widths = WIDTHS[: len(rungs)]
-        occam = np.log1p(np.outer(widths**2, ladder.information())).sum(1) / 2
-        # The widths themselves have a Cauchy's tail.
-        best = int(np.argmin([misfit for _, _, misfit in rungs] + occam + np.log(widths)))
+        information = np.outer(WIDTHS[: len(rungs)] ** 2, ladder.information())
+        df = (information / (1 + information)).sum(1)
+        scores = [misfit for _, misfit in rungs] + df * max(1.0, np.log(problem.n) / 2)
+        best = int(np.argmax(scores <= scores.min() + DECISIVE))
     return problem.to_user(rungs[best][0])

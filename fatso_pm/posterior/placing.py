@@ -13,6 +13,7 @@ from fatso_pm.constraints.moments import expectation_propagation, truncated_mome
 from fatso_pm.constraints.placement import (
     Body,
     Conditional,
+    Following,
     Intervals,
     Placement,
     Polyhedron,
@@ -153,12 +154,22 @@ def _average_mix(affine: Conditional, G: np.ndarray, slack: Any = 0.0) -> sparse
     return sparse.csr_array((weights / variances @ mix)[None])
 
 
+def _sharper(dimensions: int, faces: int) -> float:
+    """Return a factor on the squared softness. Many soft walls overlap and curve the density."""
+    return float(np.clip(dimensions / faces, 0.3, 1))
+
+
+def _faces(chart: Chart) -> int:
+    flat = sum(len(part.block.h) for part in chart.parts if not part.block.curved.curved)
+    return int(np.isfinite([chart.lower, chart.upper]).sum() + flat)
+
+
 def _polyhedron(affine: Conditional, place: np.ndarray, G: np.ndarray, h: np.ndarray) -> Polyhedron:
     whitened = affine.whiten(G)
     wall = Polyhedron.under(place, G[:, place], h, whitened, affine.colour(whitened.T)[place])
-    # Where faces outnumber dimensions, soft walls overlap and curve the density.
-    sharper = float(np.clip(len(place) / len(h), 0.3, 1))
-    return replace(wall, mix=sharper * _average_mix(affine, G, h - G @ affine.mean))
+    return replace(
+        wall, mix=_sharper(len(place), len(h)) * _average_mix(affine, G, h - G @ affine.mean)
+    )
 
 
 def _placement(
@@ -170,10 +181,9 @@ def _placement(
     """
     d, bounded = chart.dimension, chart.bounded
     flat = [part for part in chart.parts if not part.block.curved.curved]
-    faces = np.isfinite([chart.lower, chart.upper]).sum() + sum(len(p.block.h) for p in flat)
-    joint = 0 < faces <= JOINT_FACES and affine.axes is not None
+    joint = 0 < _faces(chart) <= JOINT_FACES and affine.axes is not None
     alone = bounded[steady[bounded] & ~steady[bounded].all()] if joint else bounded
-    walls: list[Intervals | Polyhedron | Body] = []
+    walls: list[Intervals | Polyhedron | Following | Body] = []
     if len(alone):
         mix = affine.mix(sparse.eye_array(d, format="csr")[alone])
         walls.append(Intervals(alone, chart.lower[alone], chart.upper[alone], mix))
@@ -195,6 +205,38 @@ def _placement(
         mix = _average_mix(affine, _unit_rows(body.part.place, d)) if cone else None
         walls.append(replace(body, mix=mix))
     return Placement(chart, affine, walls)
+
+
+def _following(
+    gaussian: Gaussian, chart: Chart, width: float, sigma: float, steady: np.ndarray
+) -> Placement:
+    """Place linear walls for a posterior in which sigma may come near 0.
+
+    The walls' pseudo-observations join the prior, since they do not sharpen as sigma falls. Those
+    on ``steady`` coordinates do not follow the prior's width either, and stay with the data.
+    """
+    (G, lower, upper), d = _linear_rows(chart), chart.dimension
+    affine = gaussian.conditional(width, sigma)
+    sites, targets = wall_observations(G, lower, upper, affine.mean, affine.whiten(G))
+    held = G[:, steady].any(1)
+    affine = gaussian.with_rows(sigma * sites[held], sigma * targets[held]).conditional(
+        width, sigma
+    )
+    assert affine.axes is not None
+    root = affine.through_root(np.eye(d))
+    on_u = sites[~held] @ root
+    pull = (targets - sites @ affine.centre)[~held] @ on_u
+    values, axes = np.linalg.eigh(np.eye(d) + on_u.T @ on_u)
+    narrow = axes / np.sqrt(values) @ axes.T
+    # The data reach few directions. A decomposition of their root keeps the rest at exactly 0.
+    axes, values, _ = np.linalg.svd(narrow @ affine.axes * np.sqrt(affine.precision))
+    unreached = (0, d - len(values))
+    shift = np.pad(affine.axes @ affine.shift @ narrow @ axes[:, : len(values)], unreached)
+    precision, root = np.pad(values**2, unreached), root @ narrow
+    affine = Conditional(affine.centre, root, axes, precision, shift, narrow @ pull)
+    G, h = np.r_[G, -G], np.r_[upper, -lower]
+    G, h = G[h < np.inf], h[h < np.inf]
+    return Placement(chart, affine, [Following(G, h, root @ axes, _sharper(d, len(h)))])
 
 
 def can_whiten(chart: Chart) -> bool:
@@ -226,11 +268,13 @@ def place_whitened(
     typical: tuple[float, float],
     revise: Callable[[float, float], tuple[float, float]],
     steady: np.ndarray,
+    can_interpolate: bool,
 ) -> tuple[Placement, float, float]:
     """Return the placement, and the width and sigma at which it was made.
 
     Rules that conflict with the data move both, so they are revised by EM steps; ``revise`` takes
     proposals for the two and returns those that apply. For ``steady``, see `_placement`.
+    ``can_interpolate`` says that sigma is random and that the columns can fit every row.
     """
     (width, sigma), d = typical, chart.dimension
     affine, bodies, sites = _restricted(gaussian, chart, width, sigma)
@@ -245,6 +289,8 @@ def place_whitened(
             break
         width, sigma = new
         affine, bodies, sites = _restricted(gaussian, chart, width, sigma)
+    if can_interpolate and not bodies and 0 < _faces(chart) <= JOINT_FACES and d <= DENSE:
+        return _following(gaussian, chart, width, sigma, steady), width, sigma
     return _placement(chart, _leaning(affine, chart, sites), bodies, steady), width, sigma
 
 

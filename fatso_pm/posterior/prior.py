@@ -13,7 +13,7 @@ from scipy import sparse
 
 from fatso_pm.distributions.draws import truncated_normal
 from fatso_pm.distributions.fatso import FATSO
-from fatso_pm.distributions.graph import constant, dot, put, take
+from fatso_pm.distributions.graph import constant, dot, put, take, vector_logp
 from fatso_pm.distributions.laws import Law, LawRV
 from fatso_pm.geometry.parameters import lam_to_scale
 from fatso_pm.geometry.volume import marginal_scale
@@ -177,8 +177,7 @@ class Coefficients(Law):
         if self.means is not None:
             u = u[..., -1].inc(pt.dot(value, constant(self.means)))
         for place, dist in zip(self.places, params, strict=True):
-            logp = pm.logp(dist, take(u, place, self.size), warn_rvs=False)
-            total += logp if dist.owner.op.ndim_supp else logp.sum(-1)
+            total += vector_logp(dist, take(u, place, self.size))
         return total
 
     def resized(self, size: tuple, *params: Any) -> Any:

@@ -10,6 +10,8 @@ from scipy import sparse, special
 
 from fatso_pm.families.quantiles import Quantile, weighted_quantile
 from fatso_pm.problem import Problem
+from fatso_pm.selection.tuning import find_fit
+from fatso_pm.solvers.modes import ModeFinder
 
 MOST_COLUMNS = 50  # those most related to the size of the residuals are looked at
 BENDS = (-1.0, 0.0, 1.0)  # the normal scores at which a column's effect may change its slope
@@ -76,8 +78,17 @@ def _spreads(problem: Problem, eta: np.ndarray, size: np.ndarray, off: np.ndarra
         candidates -= np.outer(feature, weights * feature @ candidates)
 
 
-def working_scales(problem: Problem, family: Quantile, eta: np.ndarray) -> np.ndarray:
-    """Return each row's scale, given the linear predictor at the mode."""
+def temperature(problem: Problem, scales: np.ndarray) -> float:
+    """Return the one scale that stands for all rows: their harmonic mean."""
+    return float(1 / np.average(1 / scales, weights=problem.response.weights))
+
+
+def working_scales(problem: Problem) -> np.ndarray:
+    """Return what divides each row's loss: 1, or the scale of a quantile's likelihood."""
+    family = problem.family
+    if not isinstance(family, Quantile):
+        return np.ones(len(problem.response.y))
+    eta = problem.eta(find_fit(ModeFinder(problem), progressbar=False).mode.solution.x)
     residual, weights = problem.response.y - eta, problem.response.weights
     # The fit passes through some rows by construction, which would inflate the density.
     off = np.abs(residual) > 1e-10 * np.abs(residual).max() + 1e-13 * np.abs(eta).max()

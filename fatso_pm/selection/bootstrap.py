@@ -10,10 +10,10 @@ import numpy as np
 import pandas as pd
 
 from fatso_pm.errors import NoModeError, count, number
+from fatso_pm.observations import Observations, Sample
 from fatso_pm.problem import Problem
 from fatso_pm.results import Fit
 from fatso_pm.selection.folds import dealt_folds
-from fatso_pm.selection.observations import Observations, Sample
 from fatso_pm.selection.parallel import run_all
 from fatso_pm.selection.scores import UNVERIFIED, rescaled
 from fatso_pm.selection.tables import observations_of

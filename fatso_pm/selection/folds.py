@@ -7,8 +7,8 @@ import pandas as pd
 
 from fatso_pm.design.frames import vector
 from fatso_pm.errors import count
+from fatso_pm.observations import Observations, Sample
 from fatso_pm.problem import Problem
-from fatso_pm.selection.observations import Observations, Sample
 from fatso_pm.selection.tables import CountTable
 
 # A table's observations are not seen one by one. Leaving out this small a share comes close.

@@ -91,12 +91,12 @@ def find_path(finder: ModeFinder, over: str, values: Any, exact: bool | None) ->
     possible = over == "k" and values is None and "k" in problem.prior.tunable
     if possible:
         finder = finder.under(problem.prior.at("k", 1.0))
-        smooth = problem.penalty.l2.any() or problem.penalty.fatso.any()
+        smooth = problem.penalty.l2.any() or problem.penalty.fatso.any() or problem.costs
         possible = isinstance(problem.family, Gaussian) and not smooth and not problem.rules.curved
     if exact and not possible:
         raise ValueError(
             "An exact path needs over='k' with no values, the Gaussian family, the lasso or the "
-            "fused lasso, and linear rules."
+            "fused lasso, linear rules, and no coefficient in other_priors."
         )
     if exact or (exact is None and possible and problem.p <= EXACT_BY_DEFAULT):
         modes = exact_path(finder, reference_strength(finder))

@@ -11,10 +11,10 @@ from fatso_pm.errors import ConvergenceError, InfeasibleError, NoModeError
 from fatso_pm.families.glm import Binomial, Poisson
 from fatso_pm.families.quantiles import Quantile
 from fatso_pm.families.survival import Cox
+from fatso_pm.observations import Observations
 from fatso_pm.priors import Prior
 from fatso_pm.problem import Problem
 from fatso_pm.selection.folds import Fold
-from fatso_pm.selection.observations import Observations
 from fatso_pm.selection.parallel import run_all
 from fatso_pm.solvers.modes import Mode, ModeFinder
 

@@ -11,7 +11,7 @@ from fatso_pm.solvers.modes import Mode, ModeFinder
 
 GRID = 50
 STRIDE = 2  # decades of strength by which a grid grows at a time
-MOST_DECADES = 16  # below the usual grid; a penalty that much weaker is lost in rounding
+MOST_DECADES = 22  # a penalty that much weaker is lost in rounding
 ROUNDING = 1e-14  # a deviance this far below the strongest fit's is an exact fit
 WIDE_UNEXPLAINED = 0.1  # when p >= n, a fit that leaves less of the deviance is near interpolation
 BOUND_ROOM = 1e-9  # keeps the smallest bound feasible in spite of rounding
@@ -103,8 +103,8 @@ def _deviance(mode: Mode) -> float:
     return problem.family.deviance(problem.eta(mode.solution.x), problem.response)
 
 
-def _decades_to_go(finder: ModeFinder, strongest: Mode, k: float, wide: bool) -> float:
-    """Return by how many decades the penalty must fall below ``k`` until the fit stops gaining.
+def _decades_to_go(finder: ModeFinder, strongest: Mode, top: float, wide: bool) -> float:
+    """Return by how many decades the penalty must fall below ``top`` until the fit stops gaining.
 
     The fit can rest for decades and then gain again, as it does when columns are nearly collinear
     or the penalty's parts are in different units. So the search always goes to the far end.
@@ -116,9 +116,9 @@ def _decades_to_go(finder: ModeFinder, strongest: Mode, k: float, wide: bool) ->
         enough = max(enough, (problem.sigma or 1.0) ** 2)
     deviances: list[float] = []
     mode = strongest
-    for decades in range(0, MOST_DECADES + 1, STRIDE):
+    for decades in range(0, MOST_DECADES + 1):
         try:
-            mode = finder.solve(k * 10.0**-decades, mode)
+            mode = finder.solve(top * 10.0**-decades, mode)
         except ConvergenceError:
             break
         deviances.append(_deviance(mode))
@@ -128,7 +128,7 @@ def _decades_to_go(finder: ModeFinder, strongest: Mode, k: float, wide: bool) ->
         return 0.0
     if scale_free:
         enough = max(enough, min(deviances) / problem.response.count)  # one observation's worth
-    return float(STRIDE * np.argmax(np.array(deviances) <= min(deviances) + enough))
+    return float(np.argmax(np.array(deviances) <= min(deviances) + enough))
 
 
 def strength_grid(finder: ModeFinder) -> np.ndarray:
@@ -147,7 +147,7 @@ def strength_grid(finder: ModeFinder) -> np.ndarray:
         decades += np.log10(np.median(weights) / weights.min()) / (2 if wide else 1)
     points = GRID // 2 if finder.solver.curved else GRID
     step = decades / (points - 1)
-    points += int(np.ceil(_decades_to_go(finder, strongest, top * 10**-decades, wide) / step))
+    points = max(points, 1 + int(np.ceil(_decades_to_go(finder, strongest, top, wide) / step)))
     return top * 10 ** (-step * np.arange(points))
 
 

@@ -12,9 +12,9 @@ import numpy as np
 
 from fatso_pm.errors import ConvergenceError
 from fatso_pm.families.glm import Poisson
+from fatso_pm.observations import Observations, Sample
 from fatso_pm.priors import ridge
 from fatso_pm.problem import Problem
-from fatso_pm.selection.observations import Observations, Sample
 from fatso_pm.solvers.modes import ModeFinder, unrestricted
 
 # With this many rows for each coefficient, a fold of whole rows resembles the rest.

@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 
 from fatso_pm.errors import ConvergenceError, NoModeError, floats, one_of
+from fatso_pm.observations import Observations
 from fatso_pm.priors import Prior
 from fatso_pm.problem import Problem
 from fatso_pm.results import Fit
 from fatso_pm.selection.folds import Fold, leave_one_out, read_folds
-from fatso_pm.selection.observations import Observations
 from fatso_pm.selection.scores import CrossValidation, criterion
 from fatso_pm.selection.strength import (
     MOST_DECADES,

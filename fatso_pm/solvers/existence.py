@@ -41,11 +41,12 @@ _WAY_OUT = "Give them a prior, bound them with rules, or leave some out."
 
 
 def unpenalised(penalty: Penalty, k: float) -> tuple[np.ndarray, list[sparse.csr_array]]:
-    """Return the coordinates that move at no cost, and the differences that must then stay."""
+    """Return the coordinates that move at no cost, and the rows that must then stay."""
+    fixed = [] if penalty.anchored is None else [penalty.anchored]
     if k == 0:
-        return np.ones(len(penalty.l1), bool), []
+        return np.ones(len(penalty.l1), bool), fixed
     moving = ~penalty.kinked & (penalty.l2 == 0)
-    return moving, [] if penalty.differences is None else [penalty.differences]
+    return moving, fixed if penalty.differences is None else [*fixed, penalty.differences]
 
 
 def _culprits(problem: Problem, direction: np.ndarray) -> str:

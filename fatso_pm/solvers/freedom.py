@@ -7,7 +7,7 @@ from scipy import linalg, sparse
 
 from fatso_pm.penalty import Penalty
 from fatso_pm.solvers.faces import ABOVE, TIGHT, Rows, build_face
-from fatso_pm.solvers.polyhedral import Solution
+from fatso_pm.solvers.polyhedral import Hinges, Solution
 
 
 def face_basis(solution: Solution, tight: np.ndarray) -> sparse.csr_array:
@@ -28,10 +28,18 @@ def state_basis(rows: Rows, state: np.ndarray, x: np.ndarray) -> sparse.csr_arra
     return (groups[:, face.free] - groups[:, face.basic] @ sparse.csr_array(face.reduced)).tocsr()
 
 
-def degrees_of_freedom(solution: Solution, penalty: Penalty, quadratic: Any) -> float:
-    """Return the trace of the derivative of the fitted values, which is taken on the face."""
+def degrees_of_freedom(
+    solution: Solution,
+    penalty: Penalty,
+    quadratic: Any,
+    hinges: Hinges | None,
+    stiffness: np.ndarray | None,
+) -> float:
+    """Return the trace of the derivative of the fitted values, which is taken on the face.
+
+    ``hinges`` are the loss's own, and ``stiffness`` is a root of the Hessian of given priors.
+    """
     x, tight = solution.x, solution.tight.copy()
-    hinges = solution.program.hinges
     if hinges is not None:
         # A quantile fit follows exactly the observations that it passes through.
         whole = face_basis(solution, tight).shape[1]
@@ -42,11 +50,14 @@ def degrees_of_freedom(solution: Solution, penalty: Penalty, quadratic: Any) -> 
     if not len(used):
         return 0.0
     diagonal, vectors, core = penalty.hessian(x)
-    if solution.program.separable and len(used) > quadratic.gram_limit:
+    if solution.program.separable and stiffness is None and len(used) > quadratic.gram_limit:
         return _wide_freedom(quadratic, used, diagonal[used], vectors[used], core)
     basis, vectors = basis[used], basis.T @ vectors
     fit = basis.T @ quadratic.block(used, used) @ basis
     total = fit + (basis.T * diagonal[used]) @ basis + vectors @ core @ vectors.T
+    if stiffness is not None:
+        on_face = stiffness[:, used] @ basis
+        total += on_face.T @ on_face
     if solution.bend is not None:
         total += basis.T @ solution.bend[np.ix_(used, used)] @ basis
     values, axes = np.linalg.eigh(total)

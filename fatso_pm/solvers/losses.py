@@ -7,6 +7,7 @@ import numpy as np
 from fatso_pm.errors import ConvergenceError
 from fatso_pm.families.glm import Gaussian
 from fatso_pm.families.quantiles import Quantile
+from fatso_pm.observations import Observations
 from fatso_pm.problem import Problem
 from fatso_pm.solvers import newton
 from fatso_pm.solvers.core import Solver
@@ -31,6 +32,10 @@ class Loss:
     def value(self, x: np.ndarray) -> float:
         problem = self.problem
         return problem.family.loss(problem.eta(x), problem.response)
+
+    def minimised(self, x: np.ndarray) -> float:
+        """Return what `expansion` expands: the loss, unless that is approximated."""
+        return self.value(x)
 
     @cached_property
     def sizes(self) -> tuple[float, float]:
@@ -109,15 +114,15 @@ class SquaredLoss(Loss):
 
 
 class CheckLoss(SquaredLoss):
-    """The check loss: a hinge for each row, and no quadratic."""
+    """The check loss: a hinge for each distinct observation, and no quadratic."""
 
     def __init__(self, problem: Problem, q: float) -> None:
         super().__init__(problem)
-        response = problem.response
-        target = response.y - response.offset - problem.level
-        weights = response.weights
-        self.hinges = Hinges(problem.matrix.rows(), target, -q * weights, (1 - q) * weights)
-        self.sizes = problem.n, problem.n / (float(np.abs(target).mean()) or 1.0)
+        # Where several vertices are optimal, the rows' order would choose among them.
+        rows, response = Observations.of(problem).whole
+        target, weights = response.y - response.offset - problem.level, response.weights
+        self.hinges = Hinges(problem.matrix.rows()[rows], target, -q * weights, (1 - q) * weights)
+        self.sizes = problem.n, problem.n / (np.average(np.abs(target), weights=weights) or 1.0)
         self.quadratic = ZeroQuadratic(problem.size, *self.sizes)
 
 
@@ -133,8 +138,11 @@ class ApproximateLoss(SquaredLoss):
 
     def __init__(self, loss: Loss, x: np.ndarray, weights: np.ndarray | None) -> None:
         super().__init__(loss.problem)
-        matrix = loss.problem.matrix
+        matrix, self.sizes = loss.problem.matrix, loss.sizes
         if weights is None:
             self.quadratic = loss.expansion(x)
         else:
             self.quadratic = DataQuadratic(matrix, weights, -weights * matrix.times(x), *loss.sizes)
+
+    def minimised(self, x: np.ndarray) -> float:
+        return float(x @ (self.quadratic.gradient(x) + self.quadratic.gradient(0 * x)) / 2)

@@ -18,6 +18,7 @@ from fatso_pm.solvers.core import MAX_CURVED, Solver
 from fatso_pm.solvers.existence import require_no_escape, require_single_modes
 from fatso_pm.solvers.faces import BELOW, TIGHT, build_face
 from fatso_pm.solvers.freedom import degrees_of_freedom
+from fatso_pm.solvers.given import GivenPriors
 from fatso_pm.solvers.losses import LEAST_GAP, Loss, SquaredLoss, loss_of
 from fatso_pm.solvers.polyhedral import Program, Solution
 from fatso_pm.solvers.saturation import finish
@@ -63,9 +64,9 @@ class Mode:
     @cached_property
     def df(self) -> float:
         penalty = self.problem.penalty.times(self.k if self.k < np.inf else 0.0)
-        return degrees_of_freedom(
-            self.solution, penalty, self.finder.loss.expansion(self.solution.x)
-        )
+        loss, x = self.finder.loss, self.solution.x
+        stiffness = GivenPriors(loss).stiffness(x) if self.problem.costs else None
+        return degrees_of_freedom(self.solution, penalty, loss.expansion(x), loss.hinges, stiffness)
 
     @cached_property
     def loss(self) -> float:
@@ -149,6 +150,8 @@ class ModeFinder:
 
     def _minimise(self, solver: Solver, k: float, start: np.ndarray | Solution) -> Solution:
         try:
+            if self.problem.costs:
+                return GivenPriors(self.loss).minimise(solver, k, start)
             solution = self.loss.minimise(solver, k, start)
         except ConvergenceError:
             if isinstance(start, np.ndarray):
@@ -193,6 +196,7 @@ def unrestricted(problem: Problem, prior: Prior) -> Problem:
         rules=problem.rules.subset(own),
         weights=np.ones(problem.size),
         differences=None,
+        costs=None,
     )
 
 
@@ -210,7 +214,7 @@ def with_weights(problem: Problem) -> Problem:
     if problem.weights is not None:
         return problem
     first = None
-    if len(problem.response.y) >= 2 * problem.p or problem.rows is None:
+    if problem.response.count >= 2 * problem.p or problem.rows is None:
         try:
             first = ModeFinder(unrestricted(problem, flat())).solve(0.0).checked()
         except NoModeError:
