@@ -1,5 +1,7 @@
 """From the strength that a user gave to ``k``, and the range of ``k`` that is worth trying."""
 
+from contextlib import suppress
+
 import numpy as np
 from scipy.optimize import brentq
 
@@ -7,6 +9,7 @@ from fatso_pm.errors import ConvergenceError, NoModeError
 from fatso_pm.families.glm import Gaussian
 from fatso_pm.families.quantiles import Quantile
 from fatso_pm.priors import Prior
+from fatso_pm.problem import Problem
 from fatso_pm.solvers.modes import Mode, ModeFinder
 
 GRID = 50
@@ -98,6 +101,11 @@ def _strongest(finder: ModeFinder) -> tuple[float, Mode]:
     return float(np.exp(high)), mode
 
 
+def is_scale_free(problem: Problem) -> bool:
+    """Say whether the deviance is in the response's units, with no known noise to compare it to."""
+    return isinstance(problem.family, Gaussian | Quantile) and problem.sigma is None
+
+
 def _deviance(mode: Mode) -> float:
     problem = mode.problem
     return problem.family.deviance(problem.eta(mode.solution.x), problem.response)
@@ -111,7 +119,7 @@ def _decades_to_go(finder: ModeFinder, strongest: Mode, top: float, wide: bool) 
     """
     problem, first = finder.problem, _deviance(strongest)
     enough = first * (WIDE_UNEXPLAINED if wide else ROUNDING)
-    scale_free = isinstance(problem.family, Gaussian | Quantile) and problem.sigma is None
+    scale_free = is_scale_free(problem)
     if not scale_free:
         enough = max(enough, (problem.sigma or 1.0) ** 2)
     deviances: list[float] = []
@@ -158,13 +166,17 @@ def beyond(strengths: np.ndarray) -> np.ndarray:
 
 
 def bounds_at(finder: ModeFinder, strengths: np.ndarray) -> np.ndarray:
-    """Return the rising bounds that give the same modes as these falling strengths."""
-    bounds, mode = [], None
+    """Return as many rising bounds, which pass through the modes of these falling strengths."""
+    penalties, mode = [], None
     for k in strengths:
-        try:
+        with suppress(ConvergenceError):
             mode = finder.solve(k, mode)
-        except ConvergenceError:
-            continue
-        bounds.append(mode.penalty * (1 + BOUND_ROOM))
-    bounds.sort()
-    return np.array(bounds)[np.diff(bounds, prepend=-1.0) > BOUND_ROOM * np.array(bounds)]
+            penalties.append(mode.penalty)
+    if not penalties:
+        return np.zeros(0)
+    bounds = np.sort(penalties)
+    # A mode can rest at a vertex over many strengths, and the bounds then fill the gaps between.
+    bounds = bounds[np.diff(bounds, prepend=-1.0) > 2 * BOUND_ROOM * bounds]
+    bounds[0] *= 1 + BOUND_ROOM
+    places = np.linspace(0, len(bounds) - 1, len(strengths))
+    return np.unique(np.interp(places, np.arange(len(bounds)), bounds))

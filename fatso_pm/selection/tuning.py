@@ -19,6 +19,7 @@ from fatso_pm.selection.strength import (
     STRIDE,
     beyond,
     bounds_at,
+    is_scale_free,
     mode_for,
     strength_grid,
 )
@@ -161,18 +162,24 @@ class _Search:
     @property
     def scores(self) -> np.ndarray:
         """The scores, and infinity for the values that may not be chosen."""
-        table = self.table
-        return (
-            table["score"].where(table.get("eligible", table["score"].notna()), np.inf).to_numpy()
-        )
+        allowed = self.table["score"].notna() & self.table.get("eligible", True)
+        return self.table["score"].where(allowed, np.inf).to_numpy()
+
+    def _one_observation(self, best: float) -> float:
+        """Return how much one observation's deviance adds to a score."""
+        problem = self.finder.problem
+        if self.settings.method in ("aic", "bic"):
+            return 1.0
+        # Separated data have scores that fall towards 0, which is no yardstick.
+        least = 0.0 if is_scale_free(problem) else (problem.sigma or 1.0) ** 2
+        return max(abs(best), least) / self.size
 
     def within(self, allowance: float = 0.0) -> np.ndarray:
         """Return the places whose score ties with the best, or exceeds it by ``allowance``."""
         settings, best = self.settings, self.scores.min()
         tie = ROUNDING * abs(best)
         if settings.values is None and settings.over in ("k", "bound"):
-            per_observation = settings.method not in ("aic", "bic")
-            tie = NEGLIGIBLE * (abs(best) / self.size if per_observation else 1.0)
+            tie = NEGLIGIBLE * self._one_observation(best)
         order = simplest_first(settings.over, self.values)
         return order[self.scores[order] <= (best + tie + allowance if np.isfinite(best) else best)]
 
@@ -207,17 +214,23 @@ class _Search:
             self.add(more)
 
     def choose(self) -> int:
-        """Return the place of the best value, or of the sparsest fit within a standard error."""
-        allowance = 0.0
-        if self.settings.rule == "1se":
-            allowance = float(np.nan_to_num(self.table["se"].iloc[self.scores.argmin()]))
-        close = self.within(allowance)
-        if self.settings.rule == "min":
-            return int(close[0])
-        self.solve(close)
-        p, modes = self.finder.problem.p, [self.modes[i] for i in close]
-        selected = [np.count_nonzero(m.coefficients[:p]) if m else np.inf for m in modes]
-        return int(close[np.argmin(selected)])
+        """Return the place of the best value, or of the sparsest fit within a standard error.
+
+        A value at which all the data have no verified mode gives way to the next best.
+        """
+        while (self.scores < np.inf).any():
+            close = self.within()[:1]
+            if self.settings.rule == "1se":
+                close = self.within(np.nan_to_num(self.table["se"].iloc[self.scores.argmin()]))
+            self.solve(close)
+            p = self.finder.problem.p
+            selected = {
+                i: np.count_nonzero(m.coefficients[:p]) for i in close if (m := self.modes[i])
+            }
+            if selected:
+                return int(min(selected, key=selected.__getitem__))
+            self.table.loc[close, "score"] = np.nan
+        return 0
 
 
 def search(
