@@ -7,10 +7,15 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
 from fatso_pm import priors
-from fatso_pm.errors import one_of
+from fatso_pm.errors import floats, one_of
 from fatso_pm.regression import Regression
 
 __all__ = ["FATSORegressor"]
+
+
+def _unmasked(values: Any) -> Any:
+    """Turn masked entries into NaN, since scikit-learn would read what they hide."""
+    return floats(values) if np.ma.isMaskedArray(values) else values
 
 
 class _AnyColumns(Regression):
@@ -99,14 +104,14 @@ class FATSORegressor(RegressorMixin, BaseEstimator):
         """Find the mode."""
         X, y = validate_data(
             self,
-            X,
-            y,
+            _unmasked(X),
+            _unmasked(y),
             accept_sparse=["csr", "csc"],
             dtype=float,
             y_numeric=True,
             ensure_min_samples=2,
         )
-        weights = _check_sample_weight(sample_weight, X, ensure_non_negative=True)
+        weights = _check_sample_weight(_unmasked(sample_weight), X, ensure_non_negative=True)
         regression = _AnyColumns.from_arrays(
             X,
             y,
@@ -131,5 +136,7 @@ class FATSORegressor(RegressorMixin, BaseEstimator):
     def predict(self, X: Any) -> np.ndarray:
         """Return the mean response."""
         check_is_fitted(self)
-        X = validate_data(self, X, accept_sparse=["csr", "csc"], dtype=float, reset=False)
+        X = validate_data(
+            self, _unmasked(X), accept_sparse=["csr", "csc"], dtype=float, reset=False
+        )
         return self.fit_.predict(X)

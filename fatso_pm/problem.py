@@ -309,16 +309,20 @@ def build_problem(
     if not response.mass.all():
         present = np.flatnonzero(response.mass)
         response, X, rows = response.take(present), X[present], rows[present]
-    terms = {}
+    terms, only_term = {}, None
     if data.terms:
         from fatso_pm.design.curves import term_views  # formulaic is slow to import
 
         terms = term_views(data.terms, len(names) + intercept)
+        first, *others = data.terms
+        if not others and not first.is_interaction and first.name in terms:
+            only_term = first.name
     labels = Labels(
         names + [INTERCEPT] * intercept,
         intercept,
         terms,
         partial(_prediction_rows, new_data, family, intercept, (X, response)),
+        only_term,
     )
     rules = compile_rules(constraints, labels)
 

@@ -6,6 +6,7 @@ from math import log  # noqa: F401 - it must not displace the formula's own
 import formulaic
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
@@ -14,6 +15,7 @@ import fatso_pm as fp
 from fatso_pm import constraints as c
 from fatso_pm import families, priors
 from fatso_pm.design.predictors import Factor, Numeric, Spline
+from fatso_pm.estimators import FATSORegressor
 
 arrays = fp.Regression.from_arrays
 
@@ -270,6 +272,9 @@ def test_a_table_has_the_knots_means_and_levels_of_its_long_form(role):
         ("y ~ I(x^2)", r"power is written \*\*"),
         ("y ~ lgo(x)", "Unknown function 'lgo'"),
         ("y ~ log(xx)", "Unknown column 'xx'. Did you mean 'x'"),
+        ("y ~ x + z - Z", "Unknown column 'Z'"),
+        ("y ~ day.dt.year", r"inside I\(...\)"),
+        ("y ~ x.abs().round()", r"inside I\(...\).$"),
         ("y / n ~ x", "one response"),
         ("y ~ pd.cut(x, [2, 5, 10])", "undefined in"),
         ("y ~ C(g, levels=['a', 'b'])", "outside its levels: 'c'"),
@@ -391,3 +396,61 @@ def test_integer_labels():
     assert estimate(c.nonnegative(["1", "2"]), [1, 2, 3]) == [0, 0, -1]
     with pytest.raises(ValueError, match="both a label and the position of '2'"):
         estimate(c.nonnegative([1, 2]), [1, 2, 3])
+
+
+@pytest.mark.parametrize("formula", ["y ~ .", "y ~ `0` + `1` + `2`", "y ~ 0 + . + 1"])
+def test_columns_called_0_1_and_2(formula):
+    X = pd.DataFrame(noise(30, 3))
+    fit = flat(formula, X.assign(y=5 * X[1] + 1), constraints="`1` >= 0")
+    assert fit.coef.to_dict() == pytest.approx({"0": 0, "1": 5, "2": 0})
+    assert_allclose(fit.predict(X), 5 * X[1] + 1)
+    names = fp.Regression("`0` ~ . - `1` + `1`:`2` + exp(`1`)", X).names
+    assert names == ["2", "exp(`1`)", "1:2"]
+
+
+@pytest.mark.parametrize("arrow", [False, True])
+def test_polars_categories_do_not_follow_the_rows(arrow):
+    data = pl.DataFrame({"g": ["mid", "low", "high"] * 4, "y": ["yes", "no"] * 6})
+    for rows in (data, data.reverse()):
+        rows = rows.cast(pl.Categorical)
+        rows = rows.to_pandas(use_pyarrow_extension_array=True) if arrow else rows
+        fit = flat("y ~ g", rows, family="binomial")
+        assert fit.event == "yes" and list(fit.coef.index) == ["g[T.low]", "g[T.mid]"]
+        with pytest.raises(ValueError, match="no declared order"):
+            flat("y ~ g", rows, family="binomial", constraints=c.increasing("g"))
+
+
+def test_a_function_that_looks_at_other_rows_only_for_outliers():
+    def cap(v):
+        return np.minimum(v, np.mean(v) + 3 * np.std(v))
+
+    fit = fp.Regression("y ~ cap(x)", frame(), prior=priors.flat()).find_map()
+    assert_allclose(fit.predict(frame()), fit.predict())
+    with pytest.raises(ValueError, match="more than each row's own values"):
+        fit.predict({"x": [100.0]})
+
+
+def test_a_fit_keeps_the_variables_that_a_function_reads():
+    def hinge(v):
+        return np.maximum(v - knot, 0)
+
+    fits = []
+    for knot in (3, 6):  # noqa: B007
+        fits.append(fp.Regression("y ~ hinge(x)", frame(), prior=priors.flat()).find_map())
+    assert_allclose(fits[0].predict(frame()), fits[0].predict())
+
+
+def test_the_dot_leaves_out_failures_and_columns_passed_as_series():
+    data = frame()[["x", "n"]].assign(won=lambda d: d.n // 3, lost=lambda d: d.n - d.won)
+    for trials in ("n", data.n):
+        assert fp.Regression("won ~ .", data, family=families.binomial(trials)).names == ["x"]
+    family = families.binomial(data.won + data.lost)
+    assert fp.Regression("won ~ .", data, family=family).names == ["x", "n"]
+    assert fp.Regression("x ~ .", data, weights=data.n, offset=data.won).names == ["lost"]
+
+
+def test_the_estimator_sees_masks():
+    masked = np.ma.masked_greater(noise(30, 2), 1)
+    for X, y in ((masked, noise(30)), (noise(30, 2), masked[:, 0])):
+        with pytest.raises(ValueError, match="NaN"):
+            FATSORegressor(k=1).fit(X, y)

@@ -188,6 +188,14 @@ def test_a_flat_prior_on_two_copies_of_a_column_has_no_posterior(rule):
         arrays(np.c_[x, x], x + noise(30, seed=1), **options).build_model()
 
 
+@pytest.mark.parametrize("separated", ["off centre", "one level"])
+def test_the_intercepts_default_prior_does_not_stand_in_for_a_slopes(separated):
+    x = noise(60)
+    X, y = (x, x > 1) if separated == "off centre" else (x > 1, (x <= 1) & (noise(60, seed=1) > 0))
+    with pytest.raises(ValueError, match="improper.*separated"):
+        arrays(X[:, None], y, family="binomial", prior=priors.flat()).sample()
+
+
 @pytest.mark.parametrize(
     "lengths, shape", [((1000, 700, 20, 0), (2, 700)), ((0, 0, 0, 0), None), ((), None)]
 )

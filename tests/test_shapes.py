@@ -174,3 +174,8 @@ def test_labels_and_positions_stay_rules_on_coefficients():
     for of in (labels, [0, 1, 2]):
         fit = flat("y ~ poly(x, 3)", {"x": x, "y": -2 * x}, c.increasing(of))
         assert_allclose(fit.predict(), -2 * x, atol=1e-9)
+
+
+def test_a_shape_without_of_is_on_the_only_term():
+    fit = flat("y ~ C(k)", {"k": [0, 1, 2], "y": [5.0, 0, 1]}, c.increasing())
+    assert_allclose(fit.predict(), [2, 2, 2])

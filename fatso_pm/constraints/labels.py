@@ -88,6 +88,7 @@ class Labels:
     intercept: bool = False
     terms: dict[str, TermView] = field(default_factory=dict)
     predictions: Callable[..., tuple] | None = None
+    only_term: str | None = None  # a factor or a basis that is the whole model
 
     @cached_property
     def index(self) -> dict[str, int]:
@@ -159,6 +160,8 @@ class Labels:
 
     def curves(self, of: Any, shape: Shape) -> list[Selection]:
         """Return the sequences that must each take a shape: a term's curves, or the list itself."""
+        if of is None and shape is not Shape.BOUNDS:
+            of = self.only_term
         items = [] if of is None else self._items(of)
         terms = [self.terms[item] for item in items if self._is_term(item)]
         curves = [curve for term in terms for curve in term.curves(shape)]

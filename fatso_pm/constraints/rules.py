@@ -145,7 +145,7 @@ def umbrella(of: Any = None, *, peak: Any) -> Rule:
 
 
 def _tree(labels: Labels, text: str, of: Any, root: Any) -> ConstraintSet:
-    own = labels.select(of)
+    own = labels.select(labels.only_term if of is None else of)
     if isinstance(root, str) and root in labels.index and root not in own.labels:
         (own,) = labels.curves(of, Shape.BOUNDS)
         matrix = sparse.vstack([own.matrix, labels.select(root).matrix], format="csr")

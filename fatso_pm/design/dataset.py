@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -99,26 +100,33 @@ def _absent(columns: dict[str, pd.Series]) -> dict[str, np.ndarray]:
     return {name: np.asarray(pd.isna(column.array)) for name, column in columns.items()}
 
 
-def _own_columns(frame: pd.DataFrame, outcome: Any) -> list[str]:
-    """Return the column that an outcome is: by name, or as a Series that holds or recodes it."""
-    if isinstance(outcome, str):
-        return [outcome] if outcome in frame else []
-    if not isinstance(outcome, pd.Series) or (name := str(outcome.name)) not in frame:
+def _own_columns(frame: pd.DataFrame, value: Any, recoded: bool = False) -> list[str]:
+    """Return the column that a value is, by name or as a Series, or that was ``recoded`` to it."""
+    if isinstance(value, str):
+        return [value] if value in frame else []
+    if not isinstance(value, pd.Series) or (name := str(value.name)) not in frame:
         return []
-    column, values = (
-        plain(frame[name]).reset_index(drop=True),
-        vector(name, outcome, frame, frame.index),
+    column, values = plain(frame[name]), vector(name, value, frame, frame.index)
+    pairs = pd.DataFrame({"column": column.array, "value": values.array}).drop_duplicates()
+    recodes = recoded and len(pairs) <= STATUS_CODES and pairs["column"].is_unique
+    return [name] if recodes or pairs["column"].equals(pairs["value"]) else []
+
+
+def _outcomes(frame: pd.DataFrame, extras: dict[str, Any], response: list[str]) -> list[str]:
+    """Return the columns that give the response away: the events, or the failures among trials."""
+    if isinstance(event := extras.get("event"), np.ndarray | list):
+        return [name for name in frame if np.array_equal(frame[name], event)]
+    if "trials" not in extras or len(response) != 1 or response[0] not in frame:
+        return _own_columns(frame, event, recoded=True)
+    trials, successes = (
+        vector("trials", extras["trials"], frame, frame.index),
+        plain(frame[response[0]]),
     )
-    pairs = pd.DataFrame({"column": column, "outcome": values}).drop_duplicates()
-    recodes = len(pairs) <= STATUS_CODES and pairs["column"].is_unique
-    return [name] if recodes or column.equals(values) else []
-
-
-def _event_columns(frame: pd.DataFrame, event: Any) -> list[str]:
-    """Return the columns that say who had an event, which belong to the response."""
-    if isinstance(event, np.ndarray | list):
-        return [name for name in frame if np.array_equal(frame[name].dropna(), event)]
-    return _own_columns(frame, event)
+    if trials.dtype != float or successes.dtype != float or not successes.any():
+        return []
+    failures = trials.to_numpy() - successes.to_numpy()
+    others = (name for name in frame.select_dtypes("number") if name != response[0])
+    return [name for name in others if np.array_equal(plain(frame[name]), failures, equal_nan=True)]
 
 
 def _copies(columns: dict[str, pd.Series]) -> np.ndarray | None:
@@ -141,10 +149,8 @@ def from_formula(
     from fatso_pm.design.formula import FormulaReader  # formulaic is slow to import
 
     frame = as_frame(data)
-    reserved = [value for value in extras.values() if isinstance(value, str)]
-    reader = FormulaReader(
-        formula, frame, scope, reserved, _event_columns(frame, extras.get("event"))
-    )
+    reserved = [name for value in extras.values() for name in _own_columns(frame, value)]
+    reader = FormulaReader(formula, frame, scope, reserved, partial(_outcomes, frame, extras))
     columns = {name: vector(name, value, frame, frame.index) for name, value in extras.items()}
     absent = _absent(reader.columns) | _absent(columns)
     keep = complete_rows(absent, frame.index, one_of("missing", missing, ["raise", "drop"]))
@@ -177,7 +183,7 @@ def from_arrays(
     if frame is not None:
         named = [value for value in (y, *extras.values()) if isinstance(value, str)]
         X = frame.drop(columns=named, errors="ignore")
-        if copies := _own_columns(X, y) + _event_columns(X, extras.get("event")):
+        if copies := _own_columns(X, y) + _outcomes(X, extras, []):
             raise ValueError(
                 f"The response cannot be a predictor too: drop {listing(copies)} from X."
             )

@@ -2,10 +2,11 @@
 
 import ast
 import builtins
-import copy
 import keyword
+import pickle
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ from formulaic.utils.stateful_transforms import stateful_eval
 from fatso_pm.design.splines import bs
 from fatso_pm.errors import OWN_MODEL, unknown
 
+# formulaic takes a column called 1 for the intercept, so such a name is marked while it is parsed.
+NUMBER_MARK = "\N{WORD JOINER}"
 _QUOTED = re.compile(r"""('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|`([^`]+)`""")
 _CONTAINERS = np.ndarray | pd.Series | pd.Index | list
 
@@ -50,6 +53,18 @@ _FUNCTIONS = TRANSFORMS | {"C": Categories, "bs": bs}
 def is_row_vector(value: Any, rows: int) -> bool:
     """Say whether one of the caller's variables could be a column of the data."""
     return isinstance(value, _CONTAINERS | pd.Categorical) and np.shape(value) == (rows,)
+
+
+def _snapshot(value: Any) -> Any:
+    """Copy a value, or a function with the variables that it reads, so that neither can change."""
+    with suppress(TypeError, pickle.PicklingError):
+        return cloudpickle.loads(cloudpickle.dumps(value))
+    return value
+
+
+def unmarked(text: str) -> str:
+    """Return a name without `NUMBER_MARK`."""
+    return text.replace(NUMBER_MARK, "")
 
 
 class _Resolver(ast.NodeTransformer):
@@ -102,9 +117,7 @@ class _Resolver(ast.NodeTransformer):
         if name in self.scope and (callable(value) or not called):
             if is_row_vector(value, len(self.frame)) and not isinstance(value, list):
                 return self._column(name)
-            self.constants[name] = (
-                copy.copy(value) if isinstance(value, _CONTAINERS | dict) else value
-            )
+            self.constants[name] = _snapshot(value)
         elif called and name in _ELSEWHERE:
             raise ValueError(f"Formulas here have no {name}(). {_ELSEWHERE[name]}")
         elif not hasattr(builtins, name):
@@ -139,7 +152,7 @@ class Expression:
     @classmethod
     def parse(cls, factor: Any, frame: pd.DataFrame, scope: Mapping[str, Any]) -> "Expression":
         """Read one of formulaic's factors. Names are columns first, and then the caller's."""
-        text = factor.expr
+        text = unmarked(factor.expr)
         if factor.eval_method.value == "lookup":
             if text not in frame and not is_row_vector(scope.get(text), len(frame)):
                 raise unknown("column", text, frame.columns)
@@ -154,6 +167,13 @@ class Expression:
             case _:
                 own_types = any(getattr(node, "attr", "") == "astype" for node in ast.walk(body))
         return cls(text, ast.unparse(body), resolver.aliases, resolver.constants, {}, own_types)
+
+    @property
+    def opaque(self) -> bool:
+        """Whether it calls a method or one of the caller's functions, which may do anything."""
+        nodes = ast.walk(ast.parse(self.code or "0", mode="eval"))
+        called = [node.func for node in nodes if isinstance(node, ast.Call)]
+        return any(not isinstance(f, ast.Name) or f.id in self.constants for f in called)
 
     def __getstate__(self) -> dict[str, Any]:
         # Callers pass lambdas and local functions, which the standard pickle refuses.

@@ -1,6 +1,7 @@
 """Read a formula against a frame, and build its columns again for new data."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from formulaic.parser.types import Factor as Symbol
 from formulaic.parser.types import Term as Product
 
 from fatso_pm.constraints.labels import INTERCEPT
-from fatso_pm.design.expressions import Categories, Expression
+from fatso_pm.design.expressions import NUMBER_MARK, Categories, Expression, is_row_vector
 from fatso_pm.design.frames import (
     aligned,
     as_frame,
@@ -22,10 +23,21 @@ from fatso_pm.design.frames import (
     numeric,
     plain,
 )
-from fatso_pm.design.predictors import Factor, Predictor, evaluated, read_predictor, unseen
+from fatso_pm.design.predictors import (
+    Factor,
+    Predictor,
+    evaluated,
+    is_rowwise,
+    read_predictor,
+    unseen,
+)
 from fatso_pm.design.stored import encoder_of_release
 from fatso_pm.design.terms import Term, design, terms_of
-from fatso_pm.errors import OWN_MODEL, listing
+from fatso_pm.errors import OWN_MODEL, listing, unknown
+
+_NUMBER = r"[\d.]+"
+_SPELLING = "Odd column names go in backticks, and Python such as day.dt.year inside I(...)."
+KEPT_ROWS = 200  # training rows that are kept to try the caller's functions on
 
 
 def _parse(formula: str, columns: list[str]) -> Any:
@@ -36,12 +48,14 @@ def _parse(formula: str, columns: list[str]) -> Any:
                 "Random effects such as (1|g) are not supported. Add the factor itself, whose "
                 f"levels the prior shrinks. {OWN_MODEL}"
             )
-        context = {"__formulaic_variables_available__": columns}
-        parsed = formulaic.Formula.from_spec(formula, context=context)
+        marked = [name + NUMBER_MARK * bool(re.fullmatch(_NUMBER, name)) for name in columns]
+        parsed = formulaic.Formula.from_spec(
+            re.sub(f"`({_NUMBER})`", rf"`\1{NUMBER_MARK}`", formula),
+            context={"__formulaic_variables_available__": marked},
+        )
     except (FormulaicError, SyntaxError) as error:
-        raise ValueError(
-            f"Cannot read the formula {formula!r}; odd column names go in backticks. {error}"
-        ) from None
+        reason = str(error).splitlines()[0]  # the rest repeats the formula, in colour codes
+        raise ValueError(f"Cannot read the formula {formula!r}. {reason} {_SPELLING}") from None
     simple = formulaic.formula.SimpleFormula
     if not all(isinstance(getattr(parsed, side, None), simple) for side in ("lhs", "rhs")):
         raise ValueError(f"A formula has the form 'response ~ predictors'; got {formula!r}.")
@@ -80,12 +94,24 @@ def _like_training(name: str, given: pd.Series, dtype: Any) -> pd.Series:
     return pd.Series(cast) if (cast == numbers).all() else numbers
 
 
+def _require_rowwise(entangled: list[str]) -> None:
+    if entangled:
+        raise ValueError(
+            f"{listing(entangled)} depends on more than each row's own values, so it has no "
+            "meaning at new rows. Compute it as a column of the data before fitting."
+        )
+
+
 @dataclass(frozen=True, eq=False)
 class FormulaEncoder:
-    """Builds the columns of the ``terms`` from data, whose own columns had these ``dtypes``."""
+    """Builds the columns of the ``terms`` from data, whose own columns had these ``dtypes``.
+
+    ``examples`` has some training rows of the columns that opaque expressions read.
+    """
 
     terms: list[Term]
     dtypes: dict[str, Any]
+    examples: pd.DataFrame | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(encoder_of_release(state) if "spec" in state else state)
@@ -96,11 +122,7 @@ class FormulaEncoder:
 
     def encode(self, data: Any) -> np.ndarray:
         predictors = {p.name: p for term in self.terms for p in term.predictors}
-        if entangled := [name for name, p in predictors.items() if not p.rowwise]:
-            raise ValueError(
-                f"{listing(entangled)} depends on more than each row's own values, so it has no "
-                "meaning at new rows. Compute it as a column of the data before fitting."
-            )
+        _require_rowwise([name for name, p in predictors.items() if not p.rowwise])
         source = as_frame(data)
         if absent := [name for name in self.dtypes if name not in source.columns]:
             raise ValueError(f"The data lack the columns {listing(absent)}.")
@@ -108,14 +130,18 @@ class FormulaEncoder:
         complete_rows({n: plain(given[n]).isna().to_numpy() for n in given}, source.index, "never")
         frame = pd.DataFrame({n: _like_training(n, given[n], self.dtypes[n]) for n in given})
         values = {name: predictor.values(frame) for name, predictor in predictors.items()}
+        for name, predictor in predictors.items():
+            if predictor.expression.opaque and np.isfinite(values[name]).all():
+                if not is_rowwise(predictor, frame, values[name], self.examples):
+                    _require_rowwise([name])
         return design(self.terms, values, len(source))
 
 
 class FormulaReader:
     """Reads a formula against a frame, and against the caller's variables in ``scope``.
 
-    ``.`` leaves out the response's columns, and the ``reserved`` ones. ``outcomes`` are columns
-    that belong to the response although the formula does not say so.
+    ``.`` leaves out the response's columns, and the ``reserved`` ones. Given the former,
+    ``find_outcomes`` names the columns that belong to the response too.
     """
 
     def __init__(
@@ -124,11 +150,17 @@ class FormulaReader:
         frame: pd.DataFrame,
         scope: Mapping[str, Any],
         reserved: list[str],
-        outcomes: list[str],
+        find_outcomes: Callable[[list[str]], list[str]],
     ) -> None:
         if not isinstance(formula, str):
             raise TypeError(f"The formula must be a string such as 'y ~ .'; got {type(formula)}.")
         spelled = _parse(formula, [])
+        for token in tokenize(formula):  # even a name that is subtracted must exist
+            name = token.token
+            if token.kind.value == "name" and name != "." and name not in frame:
+                if not is_row_vector(scope.get(name), len(frame)):
+                    error = unknown("column", name, frame.columns)
+                    raise ValueError(f"{error} {_SPELLING}") if "." in name else error
         if len(responses := _symbols(spelled.lhs)) != 1:
             raise ValueError(
                 f"The formula needs one response; got {listing(responses)}. Arithmetic on it goes "
@@ -136,17 +168,17 @@ class FormulaReader:
             )
         (response,) = responses.values()
         self.response = Expression.parse(response, frame, scope)
+        outcomes = find_outcomes(list(self.response.columns))
         left_out = {*reserved, *outcomes, *self.response.columns}
         self.formula = _parse(formula, [name for name in frame if name not in left_out]).rhs
         self.named = _symbols(spelled.rhs).keys()
-        self.expressions = [
-            Expression.parse(symbol, frame, scope) for symbol in _symbols(self.formula).values()
-        ]
-        self.variables = list({name: None for e in self.expressions for name in e.columns})
-        for outcome in (list(self.response.columns), outcomes):
+        symbols = _symbols(self.formula).items()
+        self.expressions = {key: Expression.parse(symbol, frame, scope) for key, symbol in symbols}
+        self.variables = list({name: None for e in self.expressions.values() for name in e.columns})
+        for outcome in (list(self.response.columns), *([name] for name in outcomes)):
             if outcome and set(outcome) <= set(self.variables):
                 raise ValueError(f"The response cannot be a predictor too: see {listing(outcome)}.")
-        if any(expression.text == INTERCEPT for expression in self.expressions):
+        if INTERCEPT in self.expressions:
             raise ValueError(f"Rename the column {INTERCEPT!r}: the intercept has that name.")
         self.given = {
             name: frame[name] if name in frame else aligned(name, scope[name], frame, frame.index)
@@ -167,18 +199,20 @@ class FormulaReader:
         )
         predictors: dict[str, Predictor] = {}
         values, examples = {}, {}
-        for expression in self.expressions:
+        for key, expression in self.expressions.items():
             name = expression.text
             if expression.code is None:
-                check_predictor(name, plain(frame[name]), swept_in=name not in self.named)
+                check_predictor(name, plain(frame[name]), swept_in=key not in self.named)
             learned = expression.learn(frame, copies)
-            predictors[name], values[name], examples[name] = read_predictor(learned, frame)
+            predictors[key], values[name], examples[key] = read_predictor(learned, frame)
         spec = self._structure(examples)
-        for name, predictor in predictors.items():
-            if isinstance(predictor, Factor) and name in spec.encoder_state:
-                predictors[name] = predictor.coded(spec)
+        for key, predictor in predictors.items():
+            if isinstance(predictor, Factor) and key in spec.encoder_state:
+                predictors[key] = predictor.coded(spec.encoder_state[key][1]["contrasts"])
         terms = terms_of(spec, predictors)
-        encoder = FormulaEncoder(terms, {name: frame[name].dtype for name in self.variables})
+        watched = {name: None for e in self.expressions.values() if e.opaque for name in e.columns}
+        kept = frame[list(watched)].iloc[:: 1 + len(frame) // KEPT_ROWS].copy()
+        encoder = FormulaEncoder(terms, {name: frame[name].dtype for name in self.variables}, kept)
         intercept = len(encoder.names) < len(spec.column_names)
         return self._response(frame, copies), design(terms, values, len(frame)), encoder, intercept
 

@@ -15,13 +15,28 @@ from fatso_pm.errors import listing, unknown
 _ID_NAME = re.compile(r"(?i:^(id|index|row|rownames?|unnamed: \d+)$|[ _.]id$|^id[ _.])|[a-z]I[dD]$")
 
 
+def _sorted_levels(column: pd.Series) -> pd.Series:
+    if not isinstance(column.dtype, pd.CategoricalDtype) or column.cat.ordered:
+        return column
+    return column.cat.reorder_categories(column.cat.categories.sort_values())
+
+
+def _from_arrow(data: Any) -> Any:
+    """Convert polars or Arrow data, and sort unordered levels, which come in the rows' order."""
+    data = data.to_pandas()
+    if isinstance(data, pd.DataFrame):
+        for name in data.select_dtypes("category"):
+            data[name] = _sorted_levels(data[name])
+    return _sorted_levels(data) if isinstance(data, pd.Series) else data
+
+
 def as_frame(data: Any) -> pd.DataFrame:
     """Return a pandas frame with text names. It may share the caller's data: never write to it."""
     if isinstance(data, Mapping):
         one_row = len(data) and all(map(types.is_scalar, data.values()))
         data = pd.DataFrame([dict(data)] if one_row else dict(data))
     elif hasattr(data, "to_pandas"):
-        data = data.to_pandas()
+        data = _from_arrow(data)
     if not isinstance(data, pd.DataFrame):
         raise TypeError(
             f"data must be a data frame or a dict of columns; got {type(data).__name__}. "
@@ -35,7 +50,7 @@ def as_frame(data: Any) -> pd.DataFrame:
 def plain(column: pd.Series) -> pd.Series:
     """Return a column as float64, as a categorical, or as Python objects, with NaN for missing."""
     if isinstance(column.dtype, pd.ArrowDtype) and str(column.dtype).startswith("dictionary"):
-        return pd.Series(column.array.__arrow_array__().to_pandas().array, column.index)
+        return pd.Series(_from_arrow(column.array.__arrow_array__()).array, column.index)
     if isinstance(column.dtype, pd.CategoricalDtype):
         return column
     if types.is_complex_dtype(column):
@@ -151,7 +166,7 @@ def aligned(name: str, value: Any, frame: pd.DataFrame | None, index: pd.Index) 
             raise unknown(f"column for {name}", value, [] if frame is None else frame.columns)
         value = frame[value]
     if hasattr(value, "to_pandas"):
-        value = value.to_pandas()
+        value = _from_arrow(value)
     if isinstance(value, pd.DataFrame) and value.shape[1] == 1:
         value = value.iloc[:, 0]
     if not isinstance(value, pd.Series | pd.Categorical):

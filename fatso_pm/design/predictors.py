@@ -26,6 +26,8 @@ def _series(expression: Expression, value: Any, rows: int) -> pd.Series:
             f"{expression.text!r} must give one value for each of {rows} rows; got the shape "
             f"{np.shape(value)}."
         )
+    if isinstance(value, pd.Series) and value.index.equals(pd.RangeIndex(rows)):
+        return value
     if isinstance(value, pd.Series) and pd.RangeIndex(rows).isin(value.index).all():
         value = value.loc[range(rows)]  # as pandas would, after a sort or a groupby
     return pd.Series(value, name=expression.text).reset_index(drop=True)
@@ -154,9 +156,8 @@ class Factor:
     def basis(self, values: np.ndarray, reduced: bool) -> np.ndarray:
         return self.codings[reduced][values].toarray()
 
-    def coded(self, spec: ModelSpec) -> "Factor":
+    def coded(self, state: Any) -> "Factor":
         """Return the factor with the contrasts that formulaic chose for it."""
-        state = spec.encoder_state[self.name][1]["contrasts"]
         matrices = (state.get_coding_matrix(reduced_rank=reduced) for reduced in (False, True))
         return replace(
             self, codings=tuple(sparse.csr_array(np.asarray(m, float)) for m in matrices)
@@ -194,21 +195,28 @@ def _factor(expression: Expression, value: Categories, frame: pd.DataFrame) -> F
     return Factor(expression, levels, declared, ordered=given or not merely_sorted(column))
 
 
-def _is_rowwise(predictor: Predictor, frame: pd.DataFrame, values: np.ndarray) -> bool:
-    """Compute the extreme rows alone, and half the rows backwards, to see if they change."""
-    frame, n = frame[list(predictor.expression.columns)], len(frame)
+def is_rowwise(
+    predictor: Predictor,
+    frame: pd.DataFrame,
+    values: np.ndarray,
+    company: pd.DataFrame | None = None,
+) -> bool:
+    """Compute the extreme rows alone, and half the rows backwards, to see if they change.
+
+    With ``company``, those rows stand beside them. That shows up a function such as a cap on
+    outliers, which does nothing until a new row meets the training rows.
+    """
+    columns, n = list(predictor.expression.columns), len(frame)
     singles = {0, n - 1}
-    for column in (*(frame[name] for name in frame), values.reshape(n, -1)[:, 0]):
+    for column in (*(frame[name] for name in columns), values.reshape(n, -1)[:, 0]):
         ranks = pd.factorize(column, sort=True)[0]
         singles |= {int(ranks.argmin()), int(ranks.argmax())}
-    tolerance = ROUNDING * np.abs(values).max(0)
     with suppress(ValueError):
         for rows in [np.array([row]) for row in singles] + [np.arange(n)[::-2]]:
-            alone = predictor.values(frame.iloc[rows].reset_index(drop=True))
-            if (
-                alone.shape != values[rows].shape
-                or not (abs(alone - values[rows]) <= tolerance).all()
-            ):
+            parts = [frame[columns].iloc[rows]] + ([] if company is None else [company[columns]])
+            again = predictor.values(pd.concat(parts, ignore_index=True))
+            tolerance = ROUNDING * np.maximum(np.abs(values).max(0), np.abs(again).max(0))
+            if not (np.abs(again[: len(rows)] - values[rows]) <= tolerance).all():
                 return False
         return True
     return False
@@ -236,5 +244,5 @@ def read_predictor(
         if isinstance(basis := getattr(value, "__wrapped__", None), SplineBasis):
             predictor = Spline(expression, width=width, first_column=0 in basis, **vars(basis))
     if expression.code is not None and np.isfinite(values).all():
-        predictor = replace(predictor, rowwise=_is_rowwise(predictor, frame, values))
+        predictor = replace(predictor, rowwise=is_rowwise(predictor, frame, values))
     return predictor, values, example

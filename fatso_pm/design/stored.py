@@ -21,7 +21,9 @@ def encoder_of_release(state: dict[str, Any]) -> dict[str, Any]:
         expression = replace(Expression.parse(symbol, frame, {}), state=spec.transform_state)
         if symbol in spec.factor_contrasts:
             levels = list(spec.factor_contrasts[symbol].levels)
-            predictors[symbol.expr] = Factor(expression, levels, levels, True).coded(spec)
+            predictors[symbol.expr] = Factor(expression, levels, levels, True).coded(
+                spec.factor_contrasts[symbol]
+            )
         else:
             predictors[symbol.expr] = Numeric(expression)
     dtypes: dict[str, Any] = dict.fromkeys(state["variables"], np.dtype(object))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fatso_pm.design.expressions import unmarked
 from fatso_pm.design.predictors import Factor, Predictor
 
 
@@ -20,11 +21,11 @@ class Block(NamedTuple):
     scale: float
 
     def columns(self, values: Mapping[str, np.ndarray]) -> np.ndarray:
-        product = np.full((1, 1), self.scale)
-        for predictor, reduced in zip(self.predictors, self.reduced, strict=True):
-            basis = predictor.basis(values[predictor.name], reduced)
+        pairs = zip(self.predictors, self.reduced, strict=True)
+        product, *others = (p.basis(values[p.name], reduced) for p, reduced in pairs)
+        for basis in others:
             product = (basis[:, :, None] * product[:, None, :]).reshape(len(basis), -1)
-        return product
+        return product if self.scale == 1 else self.scale * product
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,12 +80,14 @@ def terms_of(spec: Any, predictors: Mapping[str, Predictor]) -> list[Term]:
         own = names[str(term)]
         if not own:
             continue
-        labels = list(labels)[len(products) - len(blocks) :]
+        labels = [unmarked(label) for label in labels][len(products) - len(blocks) :]
         smaller = names.items() if len(own) > 1 else ()
-        contains = tuple(name for name, parts in smaller if parts and set(parts) < set(own))
+        contains = tuple(
+            unmarked(name) for name, parts in smaller if parts and set(parts) < set(own)
+        )
         columns = range(start, start := start + len(labels))
         parts = tuple(predictors[name] for name in own)
-        terms.append(Term(":".join(own), parts, blocks, columns, labels, contains))
+        terms.append(Term(unmarked(":".join(own)), parts, blocks, columns, labels, contains))
     return terms
 
 

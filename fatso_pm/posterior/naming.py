@@ -25,12 +25,11 @@ def observed_name(problem: Problem) -> str:
 def coefficient_draws(problem: Problem, idata: Any) -> np.ndarray:
     """Return the draws with the axes (chain, draw, coefficient), the intercept last."""
     posterior = idata["posterior"] if "posterior" in getattr(idata, "children", ()) else None
-    if (
-        posterior is None
-        or "beta" not in posterior
-        or (problem.matrix.intercept and INTERCEPT not in posterior)
-    ):
+    if posterior is None:
         raise ValueError("idata must be a posterior of this regression, as sample() returns it.")
+    for name in ["beta", INTERCEPT][: 1 + problem.matrix.intercept]:
+        if name not in posterior:
+            raise ValueError(f"idata has no {name!r}, which var_names may have left out.")
     if sorted(map(str, posterior["predictor"].values)) != sorted(problem.names):
         raise ValueError("idata has other predictors than this regression.")
     beta = posterior["beta"].sel(predictor=problem.names).transpose("chain", "draw", ...).to_numpy()

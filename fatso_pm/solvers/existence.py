@@ -99,15 +99,16 @@ def _require_no_ray(margins: Margins, rays: Rays) -> None:
 def require_proper(finder: "ModeFinder", raw_intercept: bool = False) -> None:
     """Raise `NoModeError` if the posterior is improper under a prior that is flat somewhere.
 
-    The penalised coefficients have the problem's prior, and the others proper ones. The
-    intercept's prior is on its value at the columns' means or, with ``raw_intercept``, at zero.
+    The penalised coefficients have the problem's prior, and the others proper ones. The intercept
+    is held only with ``raw_intercept``, a prior that the user gave for its value at zero. A slope
+    that nothing but the intercept's default prior stops would have a posterior without meaning.
     """
     problem = finder.problem
     no_penalty = 0 in (problem.prior.k, problem.prior.lam)
     moving, fixed = unpenalised(problem.penalty, 0.0 if no_penalty else 1.0)
     moving &= problem.penalised
+    moving[problem.p :] = True
     if raw_intercept and problem.matrix.intercept:
-        moving[-1] = True
         fixed.append(problem.matrix.user_map[[problem.p]])
     rules = problem.standardised(problem.all_rules)
     _require_no_ray(Margins(problem), Rays(rules, problem.from_user(problem.point), moving, fixed))
