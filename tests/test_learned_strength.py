@@ -134,6 +134,15 @@ def test_a_poisson_table_comes_close_to_its_long_form(form, method):
     assert_allclose(rates, table.events / years, rtol=0.04)  # one standard error
 
 
+@pytest.mark.parametrize("right", ["C(dose, contr.sum)", "C(dose, contr.poly)", "bs(dose, df=3)"])
+def test_a_saturated_poisson_table_in_any_coding(right):
+    table = pd.DataFrame(
+        {"dose": range(4), "events": [400, 1600, 500, 1500], "years": [9, 8, 9, 7]}
+    )
+    reg = fp.Regression(f"events ~ {right}", table, family="poisson", offset=np.log(table.years))
+    assert_allclose(reg.find_map().predict(), table.events, rtol=0.05)  # one standard error
+
+
 def test_the_bootstrap_of_a_poisson_table():
     table = pd.DataFrame({"arm": list("ABC"), "events": [500, 1500, 600], "years": [4, 5, 7]})
     reg = fp.Regression("events ~ arm", table, family="poisson", offset=np.log(table.years))

@@ -54,6 +54,11 @@ class Term:
         return len(self.predictors) > 1
 
     @property
+    def is_categorical(self) -> bool:
+        """Whether it holds nothing but factors and indicators."""
+        return all(isinstance(p, Factor) or p.indicator for p in self.predictors)
+
+    @property
     def has_cells(self) -> bool:
         """Whether it crosses levels or pieces, of which some combinations may have no rows."""
         several = any(isinstance(p, Factor) or p.width > 1 for p in self.predictors)

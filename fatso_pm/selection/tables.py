@@ -58,7 +58,10 @@ class CountTable(Observations):
         return rng.poisson(rng.gamma(deal / self.excess, self.excess))
 
 
-def _only_indicators(problem: Problem) -> bool:
+def _only_factors(problem: Problem) -> bool:
+    if terms := getattr(problem.new_data.encoder, "terms", None):
+        if all(term.is_categorical for term in terms):
+            return True
     columns = problem.matrix.columns()
     return bool(((columns == columns.min(0)) | (columns == columns.max(0))).all())
 
@@ -68,7 +71,7 @@ def _as_table(problem: Problem, rows: Observations) -> CountTable | None:
     n, response = len(rows.counts), rows.whole.response
     if not problem.size / 2 <= n <= rows.size < ROWS_PER_COEFFICIENT * problem.size:
         return None
-    cells = _only_indicators(problem)
+    cells = _only_factors(problem)
     if not (cells or response.rates or response.offset.any()):
         return None
     plain = replace(unrestricted(problem, ridge()), unit_length=1.0)
@@ -81,8 +84,8 @@ def _as_table(problem: Problem, rows: Observations) -> CountTable | None:
     residual_df, excess = rows.size - mode.df, 0.0
     if residual_df >= 0.5:
         excess = response.weights @ ((response.y - mean) ** 2 / mean) / residual_df - 1
-    elif not cells:
-        return None  # with a coefficient for each row, nothing says that the rows are cells
+    elif not cells and problem.size > n:
+        return None  # wide data, whose exact fit says nothing of their dispersion
     events = np.round(response.weights * response.y).astype(np.int64)
     means = response.weights * mean
     return CountTable(rows.whole, events, events > 0, means, max(excess, LEAST_EXCESS))
