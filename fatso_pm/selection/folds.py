@@ -1,5 +1,6 @@
 """The folds of a cross-validation: dealt here, or read from what the user gave."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,19 @@ class Fold(NamedTuple):
     repeats: int = 1
 
 
+class _OnDemand(Sequence[Fold]):
+    """Folds that are made when they are used. Leaving out each of n rows would hold n copies."""
+
+    def __init__(self, make: Callable[[Any], Fold], recipes: Sequence) -> None:
+        self.make, self.recipes = make, recipes
+
+    def __len__(self) -> int:
+        return len(self.recipes)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.make(self.recipes[index])
+
+
 def dealt_folds(observations: Observations, deal: np.ndarray) -> list[Fold]:
     """Hold out each row of a deal in turn."""
     total, share = deal.sum(0), 1 / len(deal)
@@ -33,17 +47,19 @@ def dealt_folds(observations: Observations, deal: np.ndarray) -> list[Fold]:
     return [fold for fold in folds if len(fold.train.rows) and len(fold.test.rows)]
 
 
-def leave_one_out(observations: Observations, random_seed: Any) -> list[Fold]:
+def leave_one_out(observations: Observations, random_seed: Any) -> Sequence[Fold]:
     """Hold out one copy of each distinct observation."""
     if isinstance(observations, CountTable):
         rng = np.random.default_rng(random_seed)
         return dealt_folds(observations, observations.deal(LEAVE_ONE_OUT_SHARES, rng))
-    counts, share, folds = observations.counts, 1 / observations.size, []
-    for i, copies in enumerate(counts):
+    counts, share = observations.counts, 1 / observations.size
+
+    def without(i: int) -> Fold:
         one = np.arange(len(counts)) == i
         train, test = observations.sample(counts - one, 1 - share), observations.sample(one, share)
-        folds.append(Fold(train, test, int(copies)))
-    return folds
+        return Fold(train, test, int(counts[i]))
+
+    return _OnDemand(without, range(len(counts)))
 
 
 def _positions(rows: Any, size: int) -> np.ndarray:
@@ -90,7 +106,7 @@ def _given_pairs(problem: Problem, folds: Any) -> list[tuple[np.ndarray, ...]]:
 
 def read_folds(
     problem: Problem, observations: Observations, folds: Any, random_seed: Any
-) -> list[Fold]:
+) -> Sequence[Fold]:
     """Deal a number of folds, or keep each row whole in the folds that the user gave."""
     if isinstance(folds, str):
         raise TypeError(f"folds takes the labels themselves, as in folds=data[{folds!r}].")
@@ -105,4 +121,4 @@ def read_folds(
     pairs = [(train, test) for train, test in _given_pairs(problem, folds) if len(test)]
     if not pairs or not all(len(train) for train, _ in pairs):
         raise ValueError("folds needs test rows, and training rows in every fold.")
-    return [Fold(every.take(train), every.take(test)) for train, test in pairs]
+    return _OnDemand(lambda pair: Fold(every.take(pair[0]), every.take(pair[1])), pairs)

@@ -119,7 +119,12 @@ class CrossValidation:
     """Scores on fixed folds, for more and more priors. ``strongest`` checks each fold's mode."""
 
     def __init__(
-        self, problem: Problem, folds: list[Fold], strongest: Prior, n_jobs: int | None, bar: bool
+        self,
+        problem: Problem,
+        folds: Sequence[Fold],
+        strongest: Prior,
+        n_jobs: int | None,
+        bar: bool,
     ) -> None:
         self.problem, self.folds, self.strongest = problem, folds, strongest
         self.n_jobs, self.title = n_jobs, "Cross-validating" if bar else None

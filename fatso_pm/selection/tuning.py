@@ -113,7 +113,7 @@ class _Search:
         finder: ModeFinder,
         settings: Settings,
         observations: Observations | None,
-        folds: list[Fold] | None,
+        folds: Sequence[Fold] | None,
     ) -> None:
         self.finder, self.settings = finder, settings
         self.observations, self.folds = observations, folds
@@ -187,11 +187,11 @@ class _Search:
         """Score the default strengths, and go on past either end while the best score is there."""
         over, problem = self.settings.over, self.finder.problem
         # The grid is that of the distinct observations, which a table and its long form share.
-        plain, whole = self.finder, self.observations and self.observations.whole
-        if whole and (
-            len(whole.rows) != len(problem.response.y) or (whole.response.mass != 1).any()
-        ):
-            plain = ModeFinder(problem.take(*whole))
+        plain = self.finder
+        if self.observations is not None:
+            rows, response = self.observations.whole
+            if len(rows) != len(problem.response.y) or (response.mass != 1).any():
+                plain = ModeFinder(problem.take(rows, response))
         plain = plain.under(problem.prior.at("k", 1.0))
         strengths = strength_grid(plain)
         empty = over == "k" and self.finder.can_be_empty
@@ -237,7 +237,7 @@ def search(
     finder: ModeFinder,
     settings: Settings,
     observations: Observations | None,
-    folds: list[Fold] | None,
+    folds: Sequence[Fold] | None,
 ) -> Fit:
     """Return the best fit on these folds, or without any by the criterion of the settings."""
     over, prior = settings.over, finder.problem.prior
@@ -277,7 +277,8 @@ def tune(finder: ModeFinder, settings: Settings) -> Fit:
         if method != "aic":
             raise ValueError("An estimate has no rows to hold out: tune it with method='aic'.")
         return search(finder, settings, None, None)
-    observations, folds = observations_of(problem), None
+    observations = observations_of(problem)
+    folds: Sequence[Fold] | None = None
     if method == "loo" and observations.size > 1:
         folds = leave_one_out(observations, settings.random_seed)
     elif method in ("cv", "loo"):
