@@ -28,7 +28,7 @@ HARD = {
         "multipliers of a cone": [193, 226, 765, 773, 4605, 6141],
         "a probability that underflows": [4350],
     },
-    "tune": {"a score that falls towards 0": [388]},
+    "tune": {"a score that falls towards 0": [388], "a cone under a vanishing penalty": [3232]},
 }
 # Semidefinite rules on nearly singular problems, where no mode can be verified.
 MAY_BE_REFUSED = {(906, "map"), (4605, "path"), (6141, "path")}

@@ -15,6 +15,7 @@ from fatso_pm.solvers.modes import Mode, ModeFinder
 GRID = 50
 STRIDE = 2  # decades of strength by which a grid grows at a time
 MOST_DECADES = 22  # a penalty that much weaker is lost in rounding
+CURVED_DECADES = 11  # the cone solver's tolerance; under curved rules, weaker ones only cost time
 ROUNDING = 1e-14  # a deviance this far below the strongest fit's is an exact fit
 WIDE_UNEXPLAINED = 0.1  # when p >= n, a fit that leaves less of the deviance is near interpolation
 BOUND_ROOM = 1e-9  # keeps the smallest bound feasible in spite of rounding
@@ -124,7 +125,7 @@ def _decades_to_go(finder: ModeFinder, strongest: Mode, top: float, wide: bool) 
         enough = max(enough, (problem.sigma or 1.0) ** 2)
     deviances: list[float] = []
     mode = strongest
-    for decades in range(0, MOST_DECADES + 1):
+    for decades in range(1 + (CURVED_DECADES if finder.solver.curved else MOST_DECADES)):
         try:
             mode = finder.solve(top * 10.0**-decades, mode)
         except ConvergenceError:
