@@ -26,12 +26,13 @@ HARD = {
         "knots many decades apart": [176, 3545],
         "a remote start": [924, 1946, 4844],
         "multipliers of a cone": [193, 226, 765, 773, 4605, 6141],
-        "a probability that underflows": [4350],
+        "a probability that underflows": [1426, 4350],
+        "an oracle that bends the rules": [253, 2817],
     },
     "tune": {"a score that falls towards 0": [388], "a cone under a vanishing penalty": [3232]},
 }
 # Semidefinite rules on nearly singular problems, where no mode can be verified.
-MAY_BE_REFUSED = {(906, "map"), (4605, "path"), (6141, "path")}
+MAY_BE_REFUSED = {(906, "map"), (6141, "path")}
 
 
 def check(seed, job):

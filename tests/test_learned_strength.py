@@ -391,3 +391,11 @@ def test_retuning_keeps_the_copies_of_a_resampled_row_in_one_fold():
     )
     kept = (reg.bootstrap(20, retune=True, random_seed=0).draws.iloc[:, :40] != 0).sum(axis=1)
     assert kept.median() < 10  # with copies on both sides, interpolation would win
+
+
+def test_the_default_path_starts_where_the_observed_counts_are_still_possible():
+    """A strong ridge would share the sum evenly, and give the wide column a slope of 500."""
+    X, y = noise(40, 2) * [1e-3, 10], np.random.default_rng(0).poisson(3, 40)
+    options = {"family": "poisson", "standardize": False, "constraints": c.total(equals=1000)}
+    path = arrays(X, y, prior=priors.ridge(), **options).path()
+    assert np.exp(X @ path.coef.T + path.table["intercept"])[y > 0].min(axis=None) > 0

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.optimize import brentq
 
 from fatso_pm.errors import ConvergenceError, NoModeError
-from fatso_pm.families.glm import Gaussian
+from fatso_pm.families.glm import Binomial, Gaussian, Poisson
 from fatso_pm.families.quantiles import Quantile
 from fatso_pm.priors import Prior
 from fatso_pm.problem import Problem
@@ -15,6 +15,7 @@ from fatso_pm.solvers.modes import Mode, ModeFinder
 GRID = 50
 STRIDE = 2  # decades of strength by which a grid grows at a time
 MOST_DECADES = 22  # a penalty that much weaker is lost in rounding
+MOST_HALVINGS = round(MOST_DECADES / np.log10(2))
 CURVED_DECADES = 11  # the cone solver's tolerance; under curved rules, weaker ones only cost time
 ROUNDING = 1e-14  # a deviance this far below the strongest fit's is an exact fit
 WIDE_UNEXPLAINED = 0.1  # when p >= n, a fit that leaves less of the deviance is near interpolation
@@ -102,6 +103,22 @@ def _strongest(finder: ModeFinder) -> tuple[float, Mode]:
     return float(np.exp(high)), mode
 
 
+def _representable(top: float, strongest: Mode) -> tuple[float, Mode]:
+    """Weaken the strongest penalty until no observed event has a fitted mean that underflows.
+
+    Where rules keep coefficients from zero, a strong penalty can push a fit that far.
+    """
+    problem, mode = strongest.problem, strongest
+    if not isinstance(problem.family, Binomial | Poisson):
+        return top, strongest
+    for k in top * 0.5 ** np.arange(MOST_HALVINGS):
+        with suppress(ConvergenceError):
+            mode = mode if k == top else mode.finder.solve(k, mode)
+            if problem.family.mean(problem.eta(mode.solution.x))[problem.response.y > 0].all():
+                return float(k), mode
+    return top, strongest
+
+
 def is_scale_free(problem: Problem) -> bool:
     """Say whether the deviance is in the response's units, with no known noise to compare it to."""
     return isinstance(problem.family, Gaussian | Quantile) and problem.sigma is None
@@ -145,7 +162,7 @@ def strength_grid(finder: ModeFinder) -> np.ndarray:
     problem, penalty = finder.problem, finder.problem.penalty
     wide = problem.rows is not None and problem.p >= problem.response.count
     top, strongest = _strongest(finder)
-    strongest.checked()
+    top, strongest = _representable(top, strongest.checked())
     if penalty.l1.any() or penalty.differences is not None:
         decades = 2.5 if wide else 4.0
     else:
