@@ -239,7 +239,7 @@ def test_an_interrupted_run_keeps_only_real_draws(monkeypatch, lengths, shape):
         ({"initvals": {"x0": 1}}, "Unknown variable in initvals"),
         ({"initvals": {"beta": [-1, 0, 0]}}, "strictly inside"),
         ({"return_inferencedata": False}, "always returns a DataTree"),
-        ({"model": pm.Model()}, "build_model"),
+        ({"model": "a model"}, "build_model"),
         ({"step": "a step"}, "build_model"),
     ],
     ids=str,
