@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fatso_pm.families.base import Response
+from fatso_pm.families.base import Family, Response
 from fatso_pm.families.glm import Binomial, Poisson
 from fatso_pm.problem import Problem
 
@@ -66,6 +66,11 @@ def canonical_ranks(problem: Problem, sample: Sample, *more: np.ndarray) -> np.n
     return ranks
 
 
+def has_event(family: Family, response: Response) -> np.ndarray:
+    """Mark the rows with a success, a count above zero, or an uncensored response."""
+    return response.y > 0 if isinstance(family, Binomial | Poisson) else response.status > 0
+
+
 def _single_trials(response: Response) -> tuple[Sample, np.ndarray]:
     """Split each binomial row in two, its successes and its failures, and count them."""
     n = len(response.y)
@@ -100,9 +105,7 @@ class Observations:
         ranks = canonical_ranks(problem, counted, weights)
         first = np.unique(ranks, return_index=True)[1]
         distinct = Sample(sample.rows[first], sample.response.take(first, weights[first]))
-        events = distinct.response.status > 0
-        if isinstance(family, Binomial | Poisson):
-            events = distinct.response.y > 0
+        events = has_event(family, distinct.response)
         return cls(distinct, np.bincount(ranks, counts).astype(np.int64), events)
 
     @cached_property

@@ -204,6 +204,11 @@ class Problem:
             )
         return mean
 
+    @property
+    def is_wide(self) -> bool:
+        """Whether there are at least as many predictors as observations."""
+        return self.rows is not None and self.p >= self.response.count
+
     def with_response(self, response: Response) -> "Problem":
         """Return the problem with another response, whose adaptive weights are yet to be found."""
         adaptive = isinstance(getattr(self.prior, "weights", None), str)

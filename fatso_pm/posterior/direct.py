@@ -19,7 +19,7 @@ from fatso_pm.constraints.placement import (
     Placement,
     Polyhedron,
 )
-from fatso_pm.distributions.bases import constant_value
+from fatso_pm.distributions.graph import constant_value
 from fatso_pm.families.glm import LINKS, Binomial, Gaussian, Poisson
 from fatso_pm.families.quantiles import Quantile
 from fatso_pm.families.survival import Cox, risk_sets

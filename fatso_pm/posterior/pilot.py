@@ -64,8 +64,7 @@ def pilot_fit(problem: Problem) -> np.ndarray | None:
     """Return the coefficients in the user's units, or None if there is nothing to learn from."""
     if isinstance(problem.family, Quantile):
         problem = replace(problem, family=Gaussian())  # only sizes matter
-    wide = problem.rows is not None and problem.p >= problem.response.count
-    free = ~problem.penalised | (not wide and problem.p <= MOST_COLUMNS)
+    free = ~problem.penalised | (not problem.is_wide and problem.p <= MOST_COLUMNS)
     finder = ModeFinder(replace(problem, rules=replace(problem.rules, curved=())))
     if free.sum() > MOST_COLUMNS or (not free[: problem.p].any() and finder.can_be_empty):
         return None

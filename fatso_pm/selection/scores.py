@@ -8,10 +8,9 @@ import numpy as np
 import pandas as pd
 
 from fatso_pm.errors import ConvergenceError, InfeasibleError, NoModeError
-from fatso_pm.families.glm import Binomial, Poisson
 from fatso_pm.families.quantiles import Quantile
 from fatso_pm.families.survival import Cox
-from fatso_pm.observations import Observations
+from fatso_pm.observations import Observations, has_event
 from fatso_pm.priors import Prior
 from fatso_pm.problem import Problem
 from fatso_pm.selection.folds import Fold
@@ -37,9 +36,7 @@ def _most_needed_first(problem: Problem, fold: Fold) -> np.ndarray:
     columns = np.c_[
         problem.matrix.columns(np.flatnonzero(~problem.penalised)), np.ones(len(problem.response.y))
     ]
-    is_event = (
-        response.y > 0 if isinstance(problem.family, Binomial | Poisson) else response.status > 0
-    )
+    is_event = has_event(problem.family, response)
     leverage = np.zeros(len(rows))
     for stratum in (is_event, ~is_event):
         block = columns[rows[stratum]] * np.sqrt(response.mass[stratum, None])

@@ -160,7 +160,7 @@ def _decades_to_go(finder: ModeFinder, strongest: Mode, top: float, wide: bool) 
 def strength_grid(finder: ModeFinder) -> np.ndarray:
     """Return falling values of ``k``, from where the mode stops moving to nearly no penalty."""
     problem, penalty = finder.problem, finder.problem.penalty
-    wide = problem.rows is not None and problem.p >= problem.response.count
+    wide = problem.is_wide
     top, strongest = _strongest(finder)
     top, strongest = _representable(top, strongest.checked())
     if penalty.l1.any() or penalty.differences is not None:
