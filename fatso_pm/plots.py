@@ -13,8 +13,8 @@ from fatso_pm.posterior.naming import coefficient_draws
 from fatso_pm.results import Fit
 
 if TYPE_CHECKING:
-    from fatso_pm.selection.bootstrap import Bootstrap
-    from fatso_pm.selection.path import Path
+    from fatso_pm.tuning.bootstrap import Bootstrap
+    from fatso_pm.tuning.path import Path
 
 __all__ = ["plot_contours", "plot_frequencies", "plot_intervals", "plot_path", "plot_tuning"]
 

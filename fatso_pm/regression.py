@@ -21,11 +21,11 @@ from fatso_pm.hyperpriors import Hyperpriors
 from fatso_pm.posterior.pilot import pilot_fit
 from fatso_pm.problem import NewData, Problem, build_problem
 from fatso_pm.results import Fit, signals
-from fatso_pm.selection import tuning
-from fatso_pm.selection.bootstrap import Bootstrap, bootstrap
-from fatso_pm.selection.path import Path, find_path
-from fatso_pm.solvers.approximation import approximate_finder
 from fatso_pm.solvers.modes import ModeFinder, with_weights
+from fatso_pm.solvers.unpenalised import approximate_finder
+from fatso_pm.tuning import search
+from fatso_pm.tuning.bootstrap import Bootstrap, bootstrap
+from fatso_pm.tuning.path import Path, find_path
 
 if TYPE_CHECKING:
     import pymc as pm
@@ -256,7 +256,7 @@ class Regression:
 
     @cached_property
     def _fit(self) -> Fit:
-        fit = tuning.find_fit(self._checked_finder())
+        fit = search.find_fit(self._checked_finder())
         fit.mode.checked()
         return fit
 
@@ -271,7 +271,7 @@ class Regression:
         finder = approximate_finder(self._checked_finder())
         if self.prior.learned:
             return replace(self._fit, mode=finder.at(self._fit.prior), approximate=True)
-        return replace(tuning.find_fit(finder), approximate=True)
+        return replace(search.find_fit(finder), approximate=True)
 
     def path(self, over: str = "k", values: Any = None, *, exact: bool | None = None) -> Path:
         """Return the modes over a range of "k", "bound", "m", "rho" or "ratio".
@@ -312,10 +312,10 @@ class Regression:
         random_seed, n_jobs
             The seed that deals the folds, and joblib's number of workers.
         """
-        settings = tuning.Settings(
+        settings = search.Settings(
             method, over, values, folds, rule, random_seed, n_jobs, progressbar
         )
-        fit = tuning.tune(self._checked_finder(), settings)
+        fit = search.tune(self._checked_finder(), settings)
         fit.mode.checked()
         return fit
 

@@ -11,8 +11,8 @@ import pandas as pd
 from fatso_pm.geometry.parameters import selectivity
 from fatso_pm.priors import Fatso, Prior
 from fatso_pm.problem import Problem
-from fatso_pm.solvers.approximation import covariance
 from fatso_pm.solvers.modes import Mode, ModeFinder, unrestricted
+from fatso_pm.solvers.unpenalised import covariance
 
 
 class Band(NamedTuple):

@@ -45,7 +45,7 @@ def run(folder, code, **variables):
 def test_an_upgrade_of_a_callee_reaches_its_cached_caller(installed):
     assert run(installed, CALL) == "4.0"
     old = set(installed.rglob("*.nb[ic]"))
-    callee = installed / "fatso_pm/geometry/dense.py"
+    callee = installed / "fatso_pm/linalg.py"
     callee.write_text(callee.read_text().replace("+= factor * source", "+= 2 * factor * source"))
     assert run(installed, CALL) == "3.0"
     assert old and not old & set(installed.rglob("*.nb[ic]"))

@@ -6,8 +6,6 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import pytest
-from checks import assert_same_moments, nuts
-from oracle import load, simulate
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import Lasso
 from sklearn.model_selection import GridSearchCV, KFold
@@ -19,6 +17,8 @@ from fatso_pm import constraints as c
 from fatso_pm import priors
 from fatso_pm.estimators import FATSORegressor
 from fatso_pm.interop import Factory
+from tests.kit.checks import assert_same_moments, nuts
+from tests.kit.oracle import load, simulate
 
 
 @parametrize_with_checks([FATSORegressor(), FATSORegressor("lasso", k=0.1)])

@@ -9,19 +9,20 @@ import fatso_pm
 
 ROOT = Path(fatso_pm.__file__).parent
 LAYERS = [
-    {"geometry", "errors", "compiling"},
+    {"geometry", "errors", "compiling", "linalg"},
     {
         "design",
         "families",
         "priors",
         "constraints",
+        "transforms",
         "penalty",
         "problem",
         "hyperpriors",
         "observations",
     },
     {"solvers", "distributions"},
-    {"selection", "posterior", "results", "plots"},
+    {"tuning", "posterior", "results", "plots"},
     {"regression", "optimize", "estimators", "interop", "__init__"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}

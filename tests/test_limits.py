@@ -8,9 +8,9 @@ from scipy.spatial import ConvexHull
 import fatso_pm as fp
 from fatso_pm import constraints as c
 from fatso_pm import priors
-from fatso_pm.constraints import facets, hull
 from fatso_pm.solvers.polyhedral import Program
 from fatso_pm.solvers.quadratic import DataQuadratic
+from fatso_pm.transforms import facets, hull
 
 
 def noise(*shape, seed=0):

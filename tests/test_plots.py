@@ -3,10 +3,10 @@
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
-from oracle import simulate
 
 import fatso_pm as fp
 from fatso_pm import plots, priors
+from tests.kit.oracle import simulate
 
 plt.switch_backend("agg")
 NAMES = ["_first", r"$\bad$", "a<b", "x3"]

@@ -14,10 +14,8 @@ from pymc.distributions.truncated import TruncatedRV
 from pymc.util import check_dist_not_registered
 from scipy import sparse
 
-from fatso_pm.constraints.chart import make_chart
 from fatso_pm.constraints.feasibility import is_bounded, require_point
 from fatso_pm.constraints.labels import Labels, require_unique
-from fatso_pm.constraints.placement import place_prior
 from fatso_pm.constraints.rules import compile_rules
 from fatso_pm.constraints.sets import ConstraintSet
 from fatso_pm.distributions.arguments import check_last_axis, check_names, listed_names, refuse_rng
@@ -43,6 +41,8 @@ from fatso_pm.distributions.restricted import ConstrainedRV, Restricted, require
 from fatso_pm.distributions.support import support_of
 from fatso_pm.distributions.transform import SetTransform
 from fatso_pm.distributions.widening import widening
+from fatso_pm.transforms.chart import make_chart
+from fatso_pm.transforms.placement import place_prior
 
 JOINT_DRAWS = (
     "With joint=True the restriction also changes the prior of the base's parameters, so forward "

@@ -18,9 +18,9 @@ from pytensor.link.numba.dispatch.basic import numba_funcify, numba_njit
 from pytensor.tensor.basic import infer_static_shape
 from pytensor.xtensor.type import XTensorType, as_xtensor
 
-from fatso_pm.constraints.hull import Chain, as_chain, split
 from fatso_pm.constraints.sets import ConstraintSet
 from fatso_pm.distributions.graph import INTERPRETED, data_in, double_precision, without_dims
+from fatso_pm.transforms.hull import Chain, as_chain, split
 
 LEAST_ACCEPTANCE = 1e-3
 POOL = 20_000

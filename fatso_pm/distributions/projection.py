@@ -10,8 +10,8 @@ from pytensor.graph.op import Op
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_default_op_cache_key
 
 from fatso_pm.compiling import KERNEL_VERSION
-from fatso_pm.geometry.dense import add_multiple
-from fatso_pm.geometry.projection import soft_projection
+from fatso_pm.linalg import add_multiple
+from fatso_pm.transforms.projection import soft_projection
 
 
 class SoftProjection(Op):

@@ -8,9 +8,9 @@ import pytensor
 import pytensor.tensor as pt
 
 from fatso_pm.constraints.curved import Ball, Curved, Nonlinear, Semidefinite
-from fatso_pm.constraints.placement import Body
 from fatso_pm.distributions.frozen import frozen
 from fatso_pm.distributions.graph import constant, dot, take
+from fatso_pm.transforms.placement import ConvexBody
 
 _TINY = 1e-30  # keeps ratios and logs finite, in single precision too
 
@@ -82,7 +82,7 @@ def _(rule: Nonlinear, centre: np.ndarray, step: Any) -> Any:
     return pt.exp(root - (value - frozen(value)) / slope)
 
 
-def log_gauge(body: Body, step: Any) -> Any:
+def log_gauge(body: ConvexBody, step: Any) -> Any:
     """Return the log of the body's gauge about its centre, for steps on the last axis."""
     block = body.part.block
     centre, moved = block.origin + block.basis @ body.centre, dot(block.basis, step)

@@ -7,18 +7,18 @@ import numpy as np
 import pytensor.tensor as pt
 from pymc.logprob.transforms import Transform
 
-from fatso_pm.constraints.placement import (
-    Body,
+from fatso_pm.distributions.graph import constant, dot, double_precision, put, take
+from fatso_pm.distributions.projection import project
+from fatso_pm.distributions.radial import log_gauge
+from fatso_pm.transforms.placement import (
+    AdaptivePolyhedron,
     Conditional,
+    ConvexBody,
     Fixed,
-    Following,
     Intervals,
     Placement,
     Polyhedron,
 )
-from fatso_pm.distributions.graph import constant, dot, double_precision, put, take
-from fatso_pm.distributions.projection import project
-from fatso_pm.distributions.radial import log_gauge
 
 # Stands in for an infinite width, whose gradient is NaN. JAX may have only single precision.
 _ENDLESS = 1e30
@@ -44,9 +44,9 @@ class _ConditionalMap:
         self.variance = 1 / (gain * constant(affine.precision) + 1 / width**2)
         self.sd, pull = pt.sqrt(self.variance), constant(affine.shift)
         self.centre = constant(affine.centre)
-        if affine.lean.any():
-            pull -= width * constant(affine.precision * affine.lean_along)
-            self.centre += width * constant(affine.through_root(affine.lean))
+        if affine.prior_mean.any():
+            pull -= width * constant(affine.precision * affine.prior_mean_along)
+            self.centre += width * constant(affine.through_root(affine.prior_mean))
         self.mean = gain * self.variance * pull
 
     @property
@@ -114,15 +114,15 @@ class _ProjectionMap:
     def apply(self, y: Any) -> tuple[Any, Any]:
         G = self.wall.whitened
         push, log_det = project(constant(G), constant(G @ G.T), self._slack(y))
-        return y - self.softness * dot(self.wall.back, push), log_det
+        return y - self.softness * dot(self.wall.directions, push), log_det
 
     def undo(self, x: Any) -> Any:
-        return x - self.softness * dot(self.wall.back, pt.log1mexp(-self._slack(x)))
+        return x - self.softness * dot(self.wall.directions, pt.log1mexp(-self._slack(x)))
 
 
 class _FollowingMap:
-    def __init__(self, wall: Following, variances: Any) -> None:
-        rows, self.wall = constant(wall.G @ wall.back), wall
+    def __init__(self, wall: AdaptivePolyhedron, variances: Any) -> None:
+        rows, self.wall = constant(wall.G @ wall.directions), wall
         whitened = rows * pt.sqrt(variances)
         sd = pt.sqrt((whitened**2).sum(-1))
         self.whitened, self.softness = whitened / sd[:, None], wall.sharpness**0.5 * sd
@@ -133,16 +133,16 @@ class _FollowingMap:
 
     def apply(self, y: Any) -> tuple[Any, Any]:
         push, log_det = project(self.whitened, self.whitened @ self.whitened.T, self._slack(y))
-        return y - dot(self.wall.back, pt.dot(push, self.moves)), log_det
+        return y - dot(self.wall.directions, pt.dot(push, self.moves)), log_det
 
     def undo(self, x: Any) -> Any:
-        return x - dot(self.wall.back, pt.dot(pt.log1mexp(-self._slack(x)), self.moves))
+        return x - dot(self.wall.directions, pt.dot(pt.log1mexp(-self._slack(x)), self.moves))
 
 
 class _RadialMap:
     """``step / (1 + gauge**q)**(1 / q)`` about the centre."""
 
-    def __init__(self, wall: Body, softness: Any) -> None:
+    def __init__(self, wall: ConvexBody, softness: Any) -> None:
         self.wall, self.d = wall, len(wall.centre)
         self.power, self.size = max(8.0, self.d / 2), 1.0 if softness is None else softness[0]
         self.centre = self.size * constant(wall.centre)
@@ -165,7 +165,7 @@ _MAPS: dict[type, Any] = {
     Conditional: _ConditionalMap,
     Intervals: _IntervalMap,
     Polyhedron: _ProjectionMap,
-    Body: _RadialMap,
+    ConvexBody: _RadialMap,
 }
 
 
@@ -189,11 +189,15 @@ class SetTransform(Transform):
         width, gain = (pt.as_tensor(value).astype("float64") for value in (width, gain))
         first, walls = _MAPS[type(affine)](affine, width, gain), []
         for wall in self.placement.walls:
-            if isinstance(wall, Following):
+            if isinstance(wall, AdaptivePolyhedron):
                 walls.append((np.arange(self.dimension), _FollowingMap(wall, first.variances[:-1])))
                 continue
-            softness = None if wall.mix is None else pt.sqrt(dot(wall.mix, first.variances))
-            place = wall.part.place if isinstance(wall, Body) else wall.place
+            softness = (
+                None
+                if wall.variance_weights is None
+                else pt.sqrt(dot(wall.variance_weights, first.variances))
+            )
+            place = wall.part.place if isinstance(wall, ConvexBody) else wall.place
             walls.append((place, _MAPS[type(wall)](wall, softness)))
         return first, walls
 

@@ -4,17 +4,17 @@ from functools import cached_property
 
 import numpy as np
 
-from fatso_pm.constraints.chart import make_chart
-from fatso_pm.constraints.placement import Placement
 from fatso_pm.constraints.sets import ConstraintSet
 from fatso_pm.distributions.graph import evaluate
 from fatso_pm.distributions.support import interior_point
 from fatso_pm.families.glm import Gaussian as GaussianFamily
 from fatso_pm.hyperpriors import WIDE, Hyperpriors
-from fatso_pm.posterior import placing
 from fatso_pm.posterior.laplace import Expansion, expand, ridge_mode
 from fatso_pm.posterior.prior import Shrinkage
 from fatso_pm.solvers.modes import ModeFinder
+from fatso_pm.transforms import whitening
+from fatso_pm.transforms.chart import make_chart
+from fatso_pm.transforms.placement import Placement
 
 # Unpenalised coordinates get a stand-in prior this much wider than their own, which then joins
 # the data. They are thus untouched when the prior's scale moves. Any wider would cost digits.
@@ -46,7 +46,7 @@ class Approximation:
         self.first_scale = self.scale = self._strength(
             self._scale_of("strength", hyper.strength_scale), self.sigma
         )
-        slack_from = placing.JOINT_FACES + 1 if self.size <= placing.DENSE else 0
+        slack_from = whitening.JOINT_FACES + 1 if self.size <= whitening.DENSE else 0
         self.chart = make_chart(rules, self.units[: self.size], slack_from)
         self.x = np.zeros(problem.size)
         exact = isinstance(problem.family, GaussianFamily)
@@ -54,15 +54,15 @@ class Approximation:
             if not exact:
                 self.x = self._ridge_mode()
             self.expansion: Expansion = expand(problem, self.x, shrinkage.temperature * scales)
-            whitened = self.expansion.table is not None and placing.can_whiten(self.chart)
+            whitened = self.expansion.table is not None and whitening.can_whiten(self.chart)
             if whitened and self.chart.dimension:
                 gaussian = self._gaussian()
-                width, self.sigma = placing.typical_values(gaussian, self._rows, self._settle)
+                width, self.sigma = whitening.typical_values(gaussian, self._rows, self._settle)
                 self.scale = width * self.first_scale
         if whitened and self.chart.dimension:
             typical = width, self.sigma
             steady = abs(self.chart.inverse) @ ~problem.penalised[: self.size] > 0
-            self.placement, width, self.sigma = placing.place_whitened(
+            self.placement, width, self.sigma = whitening.place_whitened(
                 self.chart,
                 gaussian,
                 self._rows,
@@ -83,7 +83,7 @@ class Approximation:
         unknown = problem.family.has_sigma and problem.sigma is None
         return unknown and self.chart.dimension >= self._rows
 
-    def _require_noise(self, gaussian: placing.Gaussian) -> None:
+    def _require_noise(self, gaussian: whitening.LinearModel) -> None:
         problem = self.problem
         unknown = (
             problem.family.has_sigma and not problem.sigma and "sigma" not in self.hyper.parameters
@@ -173,7 +173,7 @@ class Approximation:
             return float(mean), float(sd)
         return self.location[j], self.units[j]
 
-    def _gaussian(self) -> placing.Gaussian:
+    def _gaussian(self) -> whitening.LinearModel:
         problem, chart, table = self.problem, self.chart, self.expansion.table
         assert table is not None
         p, matrix = problem.p, problem.matrix
@@ -195,11 +195,11 @@ class Approximation:
         targets = np.r_[targets, weight * location]
         gap = (chart.point(self._centre) - self.location) / self._prior_sd
         reached = chart.projected_dimension(problem.penalised[: self.size])
-        return placing.Gaussian(
+        return whitening.LinearModel(
             chart.pull(rows),
             targets - rows @ chart.origin,
             self._centre,
-            self._prior_root(chart.dimension <= placing.DENSE),
+            self._prior_root(chart.dimension <= whitening.DENSE),
             float(gap @ gap),
             chart.dimension - reached,
         )
@@ -219,7 +219,7 @@ class Approximation:
         for chain in chart.chains:
             information[chain] = np.cumsum(information[chain][::-1])[::-1]
         width = self.scale / self.first_scale
-        return placing.place_diagonal(
+        return whitening.place_diagonal(
             chart, self._centre, width * self._prior_root(False), information, mode
         )
 

@@ -13,11 +13,11 @@ import numpy as np
 from numba import carray, types
 
 from fatso_pm.compiling import callback, kernel
-from fatso_pm.geometry.dense import add_multiple, dot
-from fatso_pm.geometry.projection import soft_projection
+from fatso_pm.linalg import add_multiple, dot
 from fatso_pm.posterior.following import pull_back, push_inside
 from fatso_pm.posterior.packing import add_transposed, item, times
 from fatso_pm.posterior.terms import GAUSSIAN, log_likelihood, log_shrinkage, softplus
+from fatso_pm.transforms.projection import soft_projection
 
 # The buffer's items, in order.
 NOISE, STRENGTH, INTERCEPT, CENTRE, ROOT, AXES, PRECISION, SHIFT = range(8)

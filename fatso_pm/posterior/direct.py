@@ -11,14 +11,6 @@ from pymc.progress_bar import NutpieProgressBarManager
 from scipy import sparse
 
 from fatso_pm.constraints.labels import INTERCEPT
-from fatso_pm.constraints.placement import (
-    Body,
-    Conditional,
-    Following,
-    Intervals,
-    Placement,
-    Polyhedron,
-)
 from fatso_pm.distributions.graph import constant_value
 from fatso_pm.families.glm import LINKS, Binomial, Gaussian, Poisson
 from fatso_pm.families.quantiles import Quantile
@@ -26,7 +18,15 @@ from fatso_pm.families.survival import Cox, risk_sets
 from fatso_pm.posterior import density, terms
 from fatso_pm.posterior.model import Posterior
 from fatso_pm.posterior.packing import linear_map, pack
-from fatso_pm.selection.parallel import one_thread
+from fatso_pm.transforms.placement import (
+    AdaptivePolyhedron,
+    Conditional,
+    ConvexBody,
+    Intervals,
+    Placement,
+    Polyhedron,
+)
+from fatso_pm.tuning.parallel import one_thread
 
 
 def _parameters(posterior: Posterior, key: str | int, default: tuple) -> tuple | None:
@@ -48,7 +48,7 @@ def is_supported(posterior: Posterior) -> bool:
     """Say whether the density covers this posterior: linear rules, and (half-)normal priors."""
     placement = posterior.approximation.placement
     kinds = [type(wall) for wall in placement.walls]
-    linear = posterior.rules.convex and Body not in kinds and kinds.count(Polyhedron) < 2
+    linear = posterior.rules.convex and ConvexBody not in kinds and kinds.count(Polyhedron) < 2
     given: list[str | int] = [*posterior.hyper.parameters, *posterior.hyper.coefficients]
     known = all(_parameters(posterior, key, (0, 1)) for key in given)
     return linear and known and placement.chart.dimension > 0
@@ -63,14 +63,17 @@ def _transform(placement: Placement) -> list:
     intervals, faces = [[], none], [none, [], [], [], none, linear_map(np.zeros((1, 0)))]
     for wall in placement.walls:
         if isinstance(wall, Intervals):
-            intervals = [np.c_[wall.place, wall.lower, wall.upper], linear_map(wall.mix)]
+            intervals = [
+                np.c_[wall.place, wall.lower, wall.upper],
+                linear_map(wall.variance_weights),
+            ]
         elif isinstance(wall, Polyhedron):
             spread = sparse.eye_array(d, format="csr")[wall.place]
             G, back = (
-                linear_map(sparse.csr_array(rows) @ spread) for rows in (wall.G, wall.back.T)
+                linear_map(sparse.csr_array(rows) @ spread) for rows in (wall.G, wall.directions.T)
             )
             gram = wall.whitened @ wall.whitened.T
-            faces = [G, wall.h, wall.whitened, gram, back, linear_map(wall.mix)]
+            faces = [G, wall.h, wall.whitened, gram, back, linear_map(wall.variance_weights)]
     return [
         *(affine.centre, linear_map(root), linear_map(axes), affine.precision, affine.shift),
         *intervals,
@@ -85,9 +88,9 @@ def _transform(placement: Placement) -> list:
 
 def _following(placement: Placement) -> list:
     for wall in placement.walls:
-        if isinstance(wall, Following):
-            rows, softness = wall.G @ wall.back, wall.sharpness**0.5
-            return [linear_map(wall.G), wall.h, rows, linear_map(wall.back), softness]
+        if isinstance(wall, AdaptivePolyhedron):
+            rows, softness = wall.G @ wall.directions, wall.sharpness**0.5
+            return [linear_map(wall.G), wall.h, rows, linear_map(wall.directions), softness]
     return [[]] * 5
 
 
@@ -206,8 +209,8 @@ def layout(posterior: Posterior, spare: float) -> tuple[np.ndarray, int]:
             *_transform(typical.placement),
             *_prior(posterior, spare),
             *_likelihood(posterior),
-            affine.lean,
-            affine.lean_along,
+            affine.prior_mean,
+            affine.prior_mean_along,
             *_following(typical.placement),
         ]
     )

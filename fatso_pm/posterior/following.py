@@ -8,7 +8,7 @@ plane. A projection in a fixed metric would push points off that plane. Here the
 import numpy as np
 
 from fatso_pm.compiling import kernel
-from fatso_pm.geometry.projection import soft_projection
+from fatso_pm.transforms.projection import soft_projection
 
 
 @kernel(error_model="numpy")

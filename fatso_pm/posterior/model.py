@@ -10,10 +10,8 @@ import pytensor.tensor as pt
 from pymc.logprob.transforms import Transform
 from scipy import sparse
 
-from fatso_pm.constraints.chart import make_chart, require_chartable
 from fatso_pm.constraints.feasibility import is_bounded, require_point
 from fatso_pm.constraints.labels import INTERCEPT
-from fatso_pm.constraints.placement import place_prior
 from fatso_pm.distributions.constrained import IMPROPER_DRAWS
 from fatso_pm.distributions.draws import Refusal, Sampler, draw_with, fold, sign_pattern
 from fatso_pm.distributions.graph import constant, dot
@@ -35,6 +33,8 @@ from fatso_pm.posterior.working_scale import temperature, working_scales
 from fatso_pm.problem import Problem
 from fatso_pm.solvers.existence import require_proper
 from fatso_pm.solvers.modes import ModeFinder
+from fatso_pm.transforms.chart import make_chart, require_chartable
+from fatso_pm.transforms.placement import place_prior
 
 _JOINT_DRAWS = (
     "These rules also change the prior of a strength that is random, so forward draws would be "

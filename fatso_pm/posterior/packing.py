@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from fatso_pm.compiling import kernel
-from fatso_pm.geometry.dense import add_multiple
+from fatso_pm.linalg import add_multiple
 
 
 def pack(items: Sequence[Any]) -> np.ndarray:

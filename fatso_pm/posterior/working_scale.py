@@ -10,8 +10,8 @@ from scipy import sparse, special
 
 from fatso_pm.families.quantiles import Quantile, weighted_quantile
 from fatso_pm.problem import Problem
-from fatso_pm.selection.tuning import find_fit
 from fatso_pm.solvers.modes import ModeFinder
+from fatso_pm.tuning.search import find_fit
 
 MOST_COLUMNS = 50  # those most related to the size of the residuals are looked at
 BENDS = (-1.0, 0.0, 1.0)  # the normal scores at which a column's effect may change its slope

@@ -9,8 +9,8 @@ multiplier leaves its interval. Where many rows meet, made-up infinitesimal slac
 import numpy as np
 
 from fatso_pm.compiling import kernel
-from fatso_pm.geometry.dense import add_multiple, cholesky, cholesky_solve, dot
 from fatso_pm.geometry.norms import net_curvature, net_weights
+from fatso_pm.linalg import add_multiple, cholesky, cholesky_solve, dot
 from fatso_pm.solvers.faces import (
     ABOVE,
     ABSENT,

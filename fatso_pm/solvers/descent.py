@@ -3,8 +3,8 @@
 import numpy as np
 
 from fatso_pm.compiling import kernel
-from fatso_pm.geometry.dense import add_multiple, cholesky, cholesky_solve
 from fatso_pm.geometry.norms import net_curvature, net_weights
+from fatso_pm.linalg import add_multiple, cholesky, cholesky_solve
 
 
 @kernel(error_model="numpy")

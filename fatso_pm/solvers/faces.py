@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fatso_pm.compiling import kernel
-from fatso_pm.geometry.dense import add_multiple
+from fatso_pm.linalg import add_multiple
 
 # A row's state: on its corner and in the working set, on either side of it, or not in use.
 TIGHT, BELOW, ABOVE, ABSENT = 0, -1, 1, 2

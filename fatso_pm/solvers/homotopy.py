@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fatso_pm.errors import ConvergenceError
-from fatso_pm.geometry.dense import cholesky, cholesky_solve
+from fatso_pm.linalg import cholesky, cholesky_solve
 from fatso_pm.solvers import faces
 from fatso_pm.solvers.active_set import add_slopes
 from fatso_pm.solvers.modes import Mode, ModeFinder

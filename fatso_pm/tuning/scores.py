@@ -1,0 +1,181 @@
+"""Score priors by cross-validation, or their modes by an information criterion."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pandas as pd
+
+from fatso_pm.errors import ConvergenceError, InfeasibleError, NoModeError
+from fatso_pm.families.quantiles import Quantile
+from fatso_pm.families.survival import Cox
+from fatso_pm.observations import Observations, has_event
+from fatso_pm.priors import Prior
+from fatso_pm.problem import Problem
+from fatso_pm.solvers.modes import Mode, ModeFinder
+from fatso_pm.tuning.folds import Fold
+from fatso_pm.tuning.parallel import run_all
+
+UNVERIFIED = (ConvergenceError, InfeasibleError, NoModeError)
+# A held-out row may pass the ceiling of a link that has one. It is scored this far inside.
+INSIDE_CEILING = 1e-9
+
+
+def rescaled(prior: Prior, share: float) -> Prior:
+    """Keep ``k`` per unit of weight the same on a share of the data."""
+    return prior if prior.k is None else replace(prior, k=prior.k * share)
+
+
+def _most_needed_first(problem: Problem, fold: Fold) -> np.ndarray:
+    """Order the test rows by their leverage on the unpenalised columns.
+
+    Events are compared with events and the rest with the rest, since a level needs some of each.
+    """
+    rows, response = fold.train.join(fold.test)
+    columns = np.c_[
+        problem.matrix.columns(np.flatnonzero(~problem.penalised)), np.ones(len(problem.response.y))
+    ]
+    is_event = has_event(problem.family, response)
+    leverage = np.zeros(len(rows))
+    for stratum in (is_event, ~is_event):
+        block = columns[rows[stratum]] * np.sqrt(response.mass[stratum, None])
+        leverage[stratum] = (block * np.linalg.pinv(block, 1e-10).T).sum(1)
+    return np.argsort(-leverage[len(fold.train.rows) :].round(10), kind="stable")
+
+
+def _with_a_mode(problem: Problem, prior: Prior, fold: Fold) -> tuple[Fold, ModeFinder] | None:
+    """Return a fold whose training part has a mode, with its finder; None if there is no such.
+
+    A fold can take away the only event of an unpenalised level, or the whole level. The
+    observations that such a coefficient cannot do without then stay in training, unscored.
+    """
+    tried, order, moved = fold, None, 1
+    while len(tried.test.rows):
+        try:
+            finder = ModeFinder(problem.take(*tried.train))
+            finder.at(rescaled(prior, finder.problem.n / problem.n)).checked()
+        except NoModeError:
+            order = _most_needed_first(problem, fold) if order is None else order
+            train = fold.train.join(fold.test.take(order[:moved]))
+            tried, moved = Fold(train, fold.test.take(order[moved:]), fold.repeats), 2 * moved
+            continue
+        except (ConvergenceError, InfeasibleError):
+            pass  # this prior's own trouble; the others may have modes
+        return tried, finder
+    return None
+
+
+def _held_out(
+    problem: Problem, strongest: Prior, priors: Sequence[Prior], fold: Fold
+) -> tuple[np.ndarray, float]:
+    """Return a fold's mean deviance under each prior, NaN without a verified mode, and its size."""
+    family, scores = problem.family, np.full(len(priors), np.nan)
+    if (found := _with_a_mode(problem, strongest, fold)) is None:
+        return scores, 0.0
+    (train, test, _), finder = found
+    # A partial likelihood is not a sum over rows; take the rise that the test rows cause.
+    rows, response = train.join(test) if isinstance(family, Cox) else test
+    X, mode = problem.matrix.raw(rows), None
+    for i, prior in enumerate(priors):
+        try:
+            mode = finder.at(rescaled(prior, finder.problem.n / problem.n), mode)
+            if prior.k == 0:
+                mode.checked()
+        except UNVERIFIED:
+            continue
+        b = finder.problem.to_user(mode.solution.x)
+        eta = X @ b[: problem.p] + b[problem.p :].sum() + response.offset
+        if family.ceiling is not None:
+            eta = np.minimum(eta, family.ceiling - INSIDE_CEILING)
+        scores[i] = family.deviance(eta, response)
+        if isinstance(family, Cox):
+            scores[i] -= 2 * mode.loss
+    if isinstance(family, Quantile):
+        scores /= 2
+    mass = float(test.response.mass.sum())
+    return scores / mass, mass
+
+
+def _filled(scores: np.ndarray, mass: np.ndarray) -> np.ndarray:
+    """Give a fold with no mode at some value the change that the other folds show there.
+
+    Changes are from the value that most folds solved. A value that fewer than half of them
+    solved stays NaN, as does a fold that did not solve the reference.
+    """
+    reference = scores[:, [np.isfinite(scores).sum(0).argmax()]]
+    with np.errstate(invalid="ignore"):
+        changes = scores - reference
+        known = ~np.isnan(changes)
+        typical = mass @ np.where(known, changes, 0.0) / (mass @ known)
+    typical[2 * known.sum(0) < np.isfinite(reference).sum()] = np.nan
+    return np.where(known, scores, reference + typical)
+
+
+class CrossValidation:
+    """Scores on fixed folds, for more and more priors. ``strongest`` checks each fold's mode."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        folds: Sequence[Fold],
+        strongest: Prior,
+        n_jobs: int | None,
+        bar: bool,
+    ) -> None:
+        self.problem, self.folds, self.strongest = problem, folds, strongest
+        self.n_jobs, self.title = n_jobs, "Cross-validating" if bar else None
+        self.scores = np.zeros((len(folds), 0))
+
+    def add(self, priors: Sequence[Prior]) -> pd.DataFrame:
+        """Score more priors, and return the mean and its standard error for all so far."""
+        task = partial(_held_out, self.problem, self.strongest, priors)
+        new, mass = zip(*run_all(task, self.folds, self.n_jobs, self.title), strict=True)
+        self.scores = np.c_[self.scores, np.array(new)]
+        repeats = np.array([fold.repeats for fold in self.folds])
+        weights = repeats * np.array(mass)
+        scores = _filled(self.scores, weights)
+        used = ~np.isnan(scores).all(1)
+        if not used.any():
+            raise NoModeError(
+                "No fold has a mode to score. Give the strength as `k`, or use other folds."
+            )
+        with np.errstate(invalid="ignore", over="ignore"):
+            score = np.average(scores[used], axis=0, weights=weights[used])
+            variance = np.average((scores[used] - score) ** 2, axis=0, weights=weights[used])
+        error = np.sqrt(variance / max(repeats[used].sum() - 1, 1))
+        return pd.DataFrame({"score": score, "se": error})
+
+
+def criterion(
+    method: str, modes: Sequence[Mode | None], observations: Observations | None
+) -> pd.DataFrame:
+    """Return GCV, AIC or BIC for each mode, and NaN where there is none."""
+    solved = [mode for mode in modes if mode is not None]
+    problem = solved[0].problem
+    family, response, n = problem.family, problem.response, problem.n
+    if observations is not None and observations.hidden_deviance:
+        n = observations.size
+    df, loss = np.array([[mode.df, mode.loss] for mode in solved]).T
+    with np.errstate(divide="ignore", invalid="ignore"):
+        if method == "gcv":
+            assert observations is not None
+            rows, single = observations.whole
+            deviance = [family.deviance(problem.eta(m.solution.x)[rows], single) for m in solved]
+            mean = (np.array(deviance) + observations.hidden_deviance) / n
+            score = np.where(df < n, mean / (1 - df / n) ** 2, np.inf)
+        else:
+            if isinstance(family, Quantile):
+                fit = 2 * n * np.log(loss / n)
+            elif family.has_sigma and problem.sigma is None:
+                fit = n * np.log(2 * loss / n)
+            else:
+                fit = 2 * loss / (problem.sigma or 1.0) ** 2
+            events = response.mass @ response.status if isinstance(family, Cox) else n
+            score = fit + df * (2 if method == "aic" else np.log(events))
+    # Near interpolation these criteria fall without limit, whatever the fit is worth.
+    wide = problem.size >= n and (problem.sigma is None or method == "gcv")
+    eligible = df <= (max(n / 2, df.min()) if wide else np.inf)
+    places = [i for i, mode in enumerate(modes) if mode is not None]
+    table = pd.DataFrame({"score": score, "df": df}, places).reindex(range(len(modes)))
+    return table.assign(eligible=table.index.isin(np.array(places)[eligible]))

@@ -1,0 +1,297 @@
+"""Choose a strength or a selectivity by cross-validation or an information criterion."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from fatso_pm.errors import ConvergenceError, NoModeError, floats, one_of
+from fatso_pm.observations import Observations
+from fatso_pm.priors import Prior
+from fatso_pm.problem import Problem
+from fatso_pm.results import Fit
+from fatso_pm.solvers.modes import Mode, ModeFinder
+from fatso_pm.tuning.folds import Fold, leave_one_out, read_folds
+from fatso_pm.tuning.scores import CrossValidation, criterion
+from fatso_pm.tuning.strength import (
+    MOST_DECADES,
+    STRIDE,
+    beyond,
+    bounds_at,
+    is_scale_free,
+    mode_for,
+    strength_grid,
+)
+from fatso_pm.tuning.tables import observations_of
+
+METHODS = {
+    "cv": "cross-validation",
+    "loo": "leave-one-out cross-validation",
+    "gcv": "generalised cross-validation",
+    "aic": "AIC",
+    "bic": "BIC",
+}
+SELECTIVITIES = np.array([1.05, 1.1, 1.2, 1.5, 2.0, 3.0, 5.0, 10.0, 30.0, 100.0])
+DEFAULT_FOLDS = 5
+# Scores tie when they differ by rounding. On the default grid they also tie within a thousandth of
+# one observation's deviance, or a score that falls towards k = 0 would draw the grid out for ever.
+ROUNDING = 1e-12
+NEGLIGIBLE = 1e-3
+
+
+class Settings(NamedTuple):
+    """The arguments of `Regression.tune`."""
+
+    method: str = "cv"
+    over: str = "k"
+    values: Any = None
+    folds: Any = DEFAULT_FOLDS
+    rule: str = "min"
+    random_seed: Any = 0
+    n_jobs: int | None = None
+    progressbar: bool = True
+
+
+def default_settings(problem: Problem) -> Settings:
+    """Say how a strength that was left out is learned. An estimate has no rows to hold out."""
+    return Settings("aic") if problem.rows is None else Settings(folds=None)
+
+
+def grid(finder: ModeFinder, over: str, values: Any) -> np.ndarray:
+    """Return the user's values, checked, or the default ones."""
+    prior = finder.problem.prior
+    _require_tunable(prior, over)
+    if values is not None:
+        values = np.atleast_1d(floats(values))
+        if values.ndim != 1 or not len(values):
+            raise ValueError("values must be a list of at least one number.")
+        return values
+    if over not in ("k", "bound"):
+        return SELECTIVITIES
+    finder = finder.under(prior.at("k", 1.0))
+    strengths = strength_grid(finder)
+    return strengths if over == "k" else bounds_at(finder, strengths)
+
+
+def _require_tunable(prior: Prior, over: str) -> None:
+    if not prior.tunable:
+        raise ValueError("priors.flat() has nothing to vary.")
+    one_of(f"`over` for {prior.name}:", over, prior.tunable)
+
+
+def simplest_first(over: str, values: np.ndarray) -> np.ndarray:
+    """Order values from the sparsest model to the fullest, which suits warm starts."""
+    return np.argsort(-values if over == "k" else values, kind="stable")
+
+
+def trace(
+    finder: ModeFinder, priors: Sequence[Prior], learn: Callable[[ModeFinder], Fit] | None = None
+) -> list[Mode]:
+    """Return the mode under each prior in turn; ``learn`` finds a strength that is left out."""
+    modes: list[Mode] = []
+    for prior in priors:
+        if prior.learned:
+            modes.append((learn or find_fit)(finder.under(prior)).mode)
+        else:
+            modes.append(mode_for(finder, prior, modes[-1] if modes else None))
+    return modes
+
+
+def with_strength(prior: Prior, mode: Mode) -> Prior:
+    """Spell the strength as the ``k`` of a mode, unless it is a bound or there is none."""
+    fixed = not prior.tunable or getattr(prior, "bound", None) is not None
+    return prior if fixed else prior.at("k", mode.k)
+
+
+class _Search:
+    """The values tried so far, in the order tried, with their priors, modes and scores."""
+
+    def __init__(
+        self,
+        finder: ModeFinder,
+        settings: Settings,
+        observations: Observations | None,
+        folds: Sequence[Fold] | None,
+    ) -> None:
+        self.finder, self.settings = finder, settings
+        self.observations, self.folds = observations, folds
+        self.size = 1 if observations is None else observations.size
+        self.values = np.zeros(0)
+        self.priors: list[Prior] = []
+        self.modes: list[Mode | None] = []
+        self.validation: CrossValidation | None = None
+
+    def _learn(self, finder: ModeFinder) -> Fit:
+        inner = self.settings._replace(over="k", values=None, rule="min")
+        return search(finder, inner, self.observations, self.folds)
+
+    def solve(self, places: Sequence[int] | np.ndarray) -> None:
+        """Find the modes of all the data at these places, where they can be verified."""
+        previous = None
+        for i in places:
+            if self.modes[i] is None:
+                with suppress(ConvergenceError, NoModeError):
+                    mode = self.finder.at(self.priors[i], previous)
+                    self.modes[i] = mode if mode.k else mode.checked()
+            previous = self.modes[i] or previous
+
+    def add(self, values: np.ndarray) -> None:
+        """Score more values, which come with the simplest first."""
+        settings, problem, old = self.settings, self.finder.problem, len(self.priors)
+        priors = [problem.prior.at(settings.over, value) for value in values]
+        modes: Sequence[Mode | None] = [None] * len(priors)
+        if settings.over not in ("k", "bound"):
+            modes = traced = trace(self.finder, priors, self._learn)
+            priors = [with_strength(*pair) for pair in zip(priors, traced, strict=True)]
+        self.values = np.r_[self.values, values]
+        self.priors += priors
+        self.modes += modes
+        if self.folds is None:
+            self.solve(range(old, len(self.priors)))
+            if not any(self.modes):
+                self.finder.at(priors[0]).checked()  # raises the cause
+            self.table = criterion(settings.method, self.modes, self.observations)
+        else:
+            self.validation = self.validation or CrossValidation(
+                problem, self.folds, priors[0], settings.n_jobs, settings.progressbar
+            )
+            self.table = self.validation.add(priors)
+
+    @property
+    def scores(self) -> np.ndarray:
+        """The scores, and infinity for the values that may not be chosen."""
+        allowed = self.table["score"].notna() & self.table.get("eligible", True)
+        return self.table["score"].where(allowed, np.inf).to_numpy()
+
+    def _one_observation(self, best: float) -> float:
+        """Return how much one observation's deviance adds to a score."""
+        problem = self.finder.problem
+        if self.settings.method in ("aic", "bic"):
+            return 1.0
+        # Separated data have scores that fall towards 0, which is no yardstick.
+        least = 0.0 if is_scale_free(problem) else (problem.sigma or 1.0) ** 2
+        return max(abs(best), least) / self.size
+
+    def within(self, allowance: float = 0.0) -> np.ndarray:
+        """Return the places whose score ties with the best, or exceeds it by ``allowance``."""
+        settings, best = self.settings, self.scores.min()
+        tie = ROUNDING * abs(best)
+        if settings.values is None and settings.over in ("k", "bound"):
+            tie = NEGLIGIBLE * self._one_observation(best)
+        order = simplest_first(settings.over, self.values)
+        return order[self.scores[order] <= (best + tie + allowance if np.isfinite(best) else best)]
+
+    def grow(self) -> None:
+        """Score the default strengths, and go on past either end while the best score is there."""
+        over, problem = self.settings.over, self.finder.problem
+        # The grid is that of the distinct observations, which a table and its long form share.
+        plain = self.finder
+        if self.observations is not None:
+            rows, response = self.observations.whole
+            if len(rows) != len(problem.response.y) or (response.mass != 1).any():
+                plain = ModeFinder(problem.take(rows, response))
+        plain = plain.under(problem.prior.at("k", 1.0))
+        strengths = strength_grid(plain)
+        empty = over == "k" and self.finder.can_be_empty
+        self.add(np.r_[[np.inf] * empty, strengths] if over == "k" else bounds_at(plain, strengths))
+        for _ in range(MOST_DECADES // STRIDE):
+            order, tied = simplest_first(over, self.values), self.within()
+            if tied[0] == order[-1]:
+                more = beyond(strengths)
+                strengths = np.r_[strengths, more]
+            elif tied[-1] == order[0] and over == "k" and not empty:
+                more = beyond(strengths[::-1])[::-1]
+                strengths = np.r_[more, strengths]
+            else:
+                break
+            if over == "bound":
+                more = bounds_at(plain, more)
+                more = more[more > self.values.max()]
+            if not len(more):
+                break
+            self.add(more)
+
+    def choose(self) -> int:
+        """Return the place of the best value, or of the sparsest fit within a standard error.
+
+        A value at which all the data have no verified mode gives way to the next best.
+        """
+        while (self.scores < np.inf).any():
+            close = self.within()[:1]
+            if self.settings.rule == "1se":
+                close = self.within(np.nan_to_num(self.table["se"].iloc[self.scores.argmin()]))
+            self.solve(close)
+            p = self.finder.problem.p
+            selected = {
+                i: np.count_nonzero(m.coefficients[:p]) for i in close if (m := self.modes[i])
+            }
+            if selected:
+                return int(min(selected, key=selected.__getitem__))
+            self.table.loc[close, "score"] = np.nan
+        return 0
+
+
+def search(
+    finder: ModeFinder,
+    settings: Settings,
+    observations: Observations | None,
+    folds: Sequence[Fold] | None,
+) -> Fit:
+    """Return the best fit on these folds, or without any by the criterion of the settings."""
+    over, prior = settings.over, finder.problem.prior
+    if over == "k":
+        finder = finder.under(prior.at("k", 1.0))
+    found = _Search(finder, settings, observations, folds)
+    if settings.values is None and over in ("k", "bound"):
+        found.grow()
+        shown = simplest_first(over, found.values)
+    else:
+        values = grid(finder, over, settings.values)
+        found.add(values[simplest_first(over, values)])
+        shown = np.argsort(simplest_first(over, values))
+    best, table = found.choose(), found.table
+    if over not in ("k", "bound"):
+        table["k"] = [tried.k for tried in found.priors]
+    how = METHODS[settings.method]
+    if settings.rule == "1se":
+        how += " with the one-standard-error rule"
+    return Fit(
+        found.modes[best] or finder.at(found.priors[best]),
+        found.priors[best],
+        chosen_by=how,
+        tuning=table.set_index(pd.Index(found.values, name=over)).iloc[shown],
+    )
+
+
+def tune(finder: ModeFinder, settings: Settings) -> Fit:
+    """Check the settings, read the folds once, and return the best fit with the table of scores."""
+    problem, method = finder.problem, one_of("method", settings.method, METHODS)
+    if one_of("rule", settings.rule, ["min", "1se"]) == "1se" and method not in ("cv", "loo"):
+        raise ValueError("rule='1se' needs the standard errors of method='cv' or 'loo'.")
+    _require_tunable(problem.prior, settings.over)
+    if problem.rows is None:
+        if method in ("gcv", "bic"):
+            raise ValueError("An estimate does not say how many rows it had: use method='aic'.")
+        if method != "aic":
+            raise ValueError("An estimate has no rows to hold out: tune it with method='aic'.")
+        return search(finder, settings, None, None)
+    observations = observations_of(problem)
+    folds: Sequence[Fold] | None = None
+    if method == "loo" and observations.size > 1:
+        folds = leave_one_out(observations, settings.random_seed)
+    elif method in ("cv", "loo"):
+        given = settings.folds
+        if given is None:
+            given = max(2, min(DEFAULT_FOLDS, observations.size))
+        folds = read_folds(problem, observations, given, settings.random_seed)
+    return search(finder, settings, observations, folds)
+
+
+def find_fit(finder: ModeFinder, progressbar: bool = True) -> Fit:
+    """Return the mode, with the strength as given or else learned."""
+    problem = finder.problem
+    if problem.prior.learned:
+        return tune(finder, default_settings(problem)._replace(progressbar=progressbar))
+    return Fit(mode_for(finder, problem.prior), problem.prior)
