@@ -6,6 +6,11 @@ import numpy as np
 
 from fatso_pm.compiling import kernel
 
+# Keeps a divisor off zero. It is near the least normal float, so it alters no real divisor.
+TINY = 1e-300
+# A squared pivot below this share of its diagonal entry, some 500 roundings, counts as zero.
+SINGULAR_PIVOT = 1e-13
+
 
 @kernel(fastmath=True)
 def dot(a: np.ndarray, b: np.ndarray, n: int) -> float:
@@ -27,14 +32,14 @@ def add_multiple(target: np.ndarray, factor: float, source: np.ndarray, n: int) 
 def cholesky(a: np.ndarray, floor: float) -> None:
     """Overwrite the lower triangle with its Cholesky factor.
 
-    A pivot below ``1e-13 * (its diagonal entry + floor)`` is raised to that and decoupled from
-    later ones, so that a singular matrix gives a long step along its null space.
+    A squared pivot below ``SINGULAR_PIVOT * (its diagonal entry + floor)`` is raised to that and
+    decoupled from later ones, so that a singular matrix gives a long step along its null space.
     """
     n = len(a)
     for j in range(n):
         pivot_row = a[j]
         square = pivot_row[j] - dot(pivot_row, pivot_row, j)
-        least = 1e-13 * (abs(pivot_row[j]) + floor)
+        least = SINGULAR_PIVOT * (abs(pivot_row[j]) + floor)
         pivot_row[j] = pivot = math.sqrt(max(square, least))
         if square < least:
             for i in range(j + 1, n):
@@ -62,7 +67,7 @@ def cholesky(a: np.ndarray, floor: float) -> None:
 
 @kernel(fastmath=True)
 def cholesky_solve(factor: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Solve ``factor @ factor.T @ x = b``."""
+    """Solve ``factor @ factor.T @ x = b``, reading only the lower triangle of ``factor``."""
     x = b.copy()
     for i in range(len(x)):
         x[i] = (x[i] - dot(factor[i], x, i)) / factor[i, i]
