@@ -1,4 +1,8 @@
-"""Minimise a quadratic plus a penalty under linear rules and L1 balls, and verify the answer."""
+"""Minimise a quadratic plus a penalty under linear rules and L1 balls, and verify the answer.
+
+The steps are in docs/mathematics.md, "Modes".
+The form of the problem is in docs/mathematics.md, "Rows and faces".
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,21 +14,60 @@ from fatso_pm.compiling import kernel
 from fatso_pm.constraints.curved import Ball
 from fatso_pm.constraints.sets import ConstraintSet
 from fatso_pm.errors import ConvergenceError
+from fatso_pm.linalg import TINY
 from fatso_pm.penalty import Penalty
-from fatso_pm.solvers.active_set import pivot
-from fatso_pm.solvers.descent import descend_gram
-from fatso_pm.solvers.faces import ABSENT, TIGHT, Rows, build_face, locate
+from fatso_pm.solvers.active_set import SmoothPart, pivot
+from fatso_pm.solvers.descent import coordinate_terms, descend_gram
+from fatso_pm.solvers.faces import ABSENT, POINT_ROUNDING, TIGHT, Rows, build_face, locate
+from fatso_pm.solvers.line_search import initial_slacks
 from fatso_pm.solvers.quadratic import MAX_GRAM, DataQuadratic, Quadratic
 from fatso_pm.solvers.wide import box_residual, solve_wide
 
+# Optimality residuals, as shares of a typical gradient: the aim, and the most that is returned.
 TARGET = 1e-11
 ACCEPTED = 1e-8
-MAX_ROUNDS = 300
-# Forces that cancel leave rounding behind. With this share of the largest in the scale of the
-# residuals, `ACCEPTED` allows 1e-14 of that force, which is some 50 roundings.
+# Terms of a gradient that cancel leave rounding behind. With this share of the largest in the scale
+# of the residuals, `ACCEPTED` allows 1e-14 of that term, which is some 50 roundings.
 CANCELLATION = 1e-6
-# The share of the largest force in the pivoting's tolerances, on the first and later attempts.
+# In the verification, a row is on its corner within this share of the sum of its terms' sizes.
+# That is a hundred times the solver's own allowance, so that the two agree.
+ON_CORNER = 1e-11
+# That sum includes this share of the point's size, for rows whose terms are all near zero.
+LEAST_ROW_SIZE = 1e-2
+# A point's size includes a typical coefficient divided by this, so the origin has a size too.
+TYPICAL_DIVISOR = 10
+
+MAX_ROUNDS = 300
+# The most rounds in a row that may miss `TARGET` with no coordinate left to add.
+MAX_IDLE_ROUNDS = 3
+# From a cold start, this many rounds may skip the active-set method while coordinates still enter.
+ROUGH_ROUNDS = 20
+# Along a path a Gram matrix this many times as wide pays for its memory.
+PATH_GRAM_FACTOR = 2
+
+# Up to this many coordinates, the whole Gram matrix costs less than choosing among them.
+SMALL_PROBLEM = 256
+# A round may double the coordinates in use, and may always add this many.
+LEAST_ADDED = 50
+# Zeros whose gradient exceeds this share of their threshold tend to be wanted next.
+NEAR_MISS = 0.8
+
+# Coordinate descent only has to find the face. It aims at this share of the current residual, or
+# of the ceiling if that is less.
+DESCENT_SHARE = 1e-3
+DESCENT_CEILING = 1e-2
+# Each of its rounds may factor a matrix, so their number times its size cubed is limited.
+MAX_DESCENT_ROUNDS = 20
+DESCENT_BUDGET = 10**11
+
+# The share of the largest gradient in the pivoting's tolerances, on the first and later attempts.
 COARSENESS = (1.0, 3e-2, 1e-3)
+# The operations of one call of `pivot`: so many a row, but no more than about a second's worth.
+BUDGET_PER_ROW = 1e5
+MAX_BUDGET = 1e9
+# The calls in one round: this many, and one more for each so many rows.
+LEAST_CALLS = 20
+ROWS_PER_CALL = 10
 
 
 class Hinges(NamedTuple):
@@ -40,9 +83,27 @@ class Hinges(NamedTuple):
 class Solution:
     """A verified minimum, with the rows of the program that found it.
 
-    ``tight`` marks the rows on their corners, and ``state`` the working set among them.
-    ``pull`` is the loss's gradient plus the rules' forces. Curved rules add ``bend`` to the
-    Hessian on the face.
+    Attributes
+    ----------
+    x : ndarray
+        The minimum.
+    optimality : float
+        The largest residual of the optimality conditions, or violation of a rule; both relative.
+    program : Program
+        The rows to which ``state``, ``tight`` and ``duals`` refer.
+    state : ndarray
+        Each row's state. Those that are `TIGHT` form the working set, which is independent.
+    tight : ndarray of bool
+        Marks all rows that are on their corners, in the working set or not.
+    duals : ndarray
+        The multipliers of the rows, before these were scaled to unit length.
+    pull : ndarray
+        The Lagrangian's gradient, without the L1, ridge and FATSO terms and the balls. If the
+        program is separable, the bounds are left out too.
+    threshold : ndarray
+        The size that ``pull`` must exceed for a coordinate to leave zero.
+    bend : ndarray or None
+        The curvature that curved rules add to the Lagrangian's Hessian.
     """
 
     x: np.ndarray
@@ -57,69 +118,101 @@ class Solution:
 
 
 @kernel()
-def _forces(rows: Rows, x: np.ndarray, duals: np.ndarray, reach: float) -> tuple:
-    """Return the rules' forces, the balls' L1 weights, the worst violation and the largest force.
+def _row_terms(
+    rows: Rows, x: np.ndarray, duals: np.ndarray, x_size: float
+) -> tuple[np.ndarray, np.ndarray, float, float]:
+    """Return what the rows beyond the coordinates add to the optimality conditions.
 
-    Each multiplier is first forced into the range that its row's position allows.
+    That is a gradient, the balls' L1 weights, the worst relative violation and the largest
+    multiplier. Each multiplier is first clipped to the range that its row's position allows.
     """
     q = len(x)
-    force, l1, violation, strongest = np.zeros(q), np.zeros(q), 0.0, 0.0
+    gradient, l1 = np.zeros(q), np.zeros(q)
+    violation = largest_dual = 0.0
     for r in range(q, len(duals)):
-        value, size = -rows.h[r], abs(rows.h[r]) + 1e-2 * reach
+        value = -rows.h[r]
+        size = abs(rows.h[r]) + LEAST_ROW_SIZE * x_size
         for e in range(rows.indptr[r], rows.indptr[r + 1]):
             term = rows.data[e] * x[rows.indices[e]]
             value += abs(term) if rows.ball[r] else term
             size += abs(term)
         dual = min(max(duals[r], rows.low[r]), rows.high[r])
-        if abs(value) > 1e-11 * size:
+        if abs(value) > ON_CORNER * size:
             dual = rows.high[r] if value > 0 else rows.low[r]
             if abs(dual) == np.inf:
-                dual, violation = 0.0, max(violation, abs(value) / size)
-        strongest = max(strongest, abs(dual))
-        target = l1 if rows.ball[r] else force
+                dual = 0.0
+                violation = max(violation, abs(value) / size)
+        largest_dual = max(largest_dual, abs(dual))
+        target = l1 if rows.ball[r] else gradient
         for e in range(rows.indptr[r], rows.indptr[r + 1]):
             target[rows.indices[e]] += dual * rows.data[e]
-    return force, l1, violation, strongest
+    return gradient, l1, violation, largest_dual
+
+
+def _unit_rows(l1: np.ndarray, parts: list[Hinges], balls: range) -> tuple[Rows, Rows, np.ndarray]:
+    """Stack a row for each coordinate, with the slopes ``±l1``, on top of ``parts``.
+
+    Return the rows at unit length, the same with ``data`` and ``h`` as given, and the lengths.
+    """
+    q = len(l1)
+    widths = np.concatenate([np.ones(q, int), *(np.diff(part.matrix.indptr) for part in parts)])
+    data = np.concatenate([np.ones(q), *(part.matrix.data for part in parts)])
+    h = np.concatenate([np.zeros(q), *(part.h for part in parts)])
+    row_of_entry = np.repeat(np.arange(len(widths)), widths)
+    lengths = np.sqrt(np.bincount(row_of_entry, data**2, len(widths)))
+    lengths = np.where(lengths > 0, lengths, 1.0)
+    is_ball = np.zeros(len(widths), bool)
+    is_ball[balls.start : balls.stop] = True
+    rows = Rows(
+        indptr=np.concatenate([[0], np.cumsum(widths)]),
+        indices=np.concatenate([np.arange(q), *(part.matrix.indices for part in parts)]),
+        data=data / lengths[row_of_entry],
+        h=h / lengths,
+        low=np.concatenate([-l1, *(part.low for part in parts)]) * lengths,
+        high=np.concatenate([l1, *(part.high for part in parts)]) * lengths,
+        ball=is_ball,
+    )
+    return rows, rows._replace(data=data, h=h), lengths
 
 
 class Program:
     """The rows of one problem, laid out once and solved for any quadratic and strength.
 
-    They come in the order: coordinates, linear rules, balls, fused differences, hinges.
+    Attributes
+    ----------
+    rows : Rows
+        At unit length, in the order: coordinates, linear rules, balls, fused differences, hinges.
+    exact_rows, lengths : Rows, ndarray
+        The rows with their entries and corners unscaled, and so unrounded; and their lengths.
+    fused : slice
+        The rows of the fused differences.
+    in_ball : ndarray of bool
+        Marks the coordinates that some ball restricts.
+    separable : bool
+        Whether every row is on a single coordinate, so that coordinate descent is valid.
     """
 
     def __init__(self, rules: ConstraintSet, penalty: Penalty, hinges: Hinges | None) -> None:
-        self.rules, self.penalty, self.hinges = rules, penalty, hinges
+        self.rules = rules
+        self.penalty = penalty
+        self.hinges = hinges
         q, m = rules.size, len(rules.b)
         balls = [rule for rule in rules.curved if isinstance(rule, Ball)]
         parts = [Hinges(rules.A, rules.b, np.where(rules.equal, -np.inf, 0), np.full(m, np.inf))]
         for ball in balls:
             row = sparse.csr_array(ball.weights[None])
             parts.append(Hinges(row, np.array([ball.radius]), np.zeros(1), np.array([np.inf])))
-        first = q + m + len(balls)
+        ball_rows = range(q + m, q + m + len(balls))
+        n_fused = 0
         if penalty.differences is not None:
-            ones = np.ones(penalty.differences.shape[0])
-            parts.append(Hinges(penalty.differences, 0 * ones, -ones, ones))
-        self.fused = slice(first, q + sum(len(part.h) for part in parts))
+            n_fused = penalty.differences.shape[0]
+            ones = np.ones(n_fused)
+            parts.append(Hinges(penalty.differences, np.zeros(n_fused), -ones, ones))
         if hinges is not None:
             parts.append(hinges)
 
-        widths = np.concatenate([np.ones(q, int), *(np.diff(p.matrix.indptr) for p in parts)])
-        data = np.concatenate([np.ones(q), *(p.matrix.data for p in parts)])
-        owner = np.repeat(np.arange(len(widths)), widths)
-        lengths = np.sqrt(np.bincount(owner, data**2, len(widths)))
-        self.lengths = lengths = np.where(lengths > 0, lengths, 1.0)
-        h = np.concatenate([np.zeros(q), *(p.h for p in parts)])
-        self.rows = Rows(
-            np.concatenate([[0], np.cumsum(widths)]),
-            np.concatenate([np.arange(q), *(p.matrix.indices for p in parts)]),
-            data / lengths[owner],
-            h / lengths,
-            np.concatenate([-penalty.l1, *(p.low for p in parts)]) * lengths,
-            np.concatenate([penalty.l1, *(p.high for p in parts)]) * lengths,
-            np.isin(np.arange(len(widths)), np.arange(q + m, first)),
-        )
-        self.exact_rows = self.rows._replace(data=data, h=h)
+        self.rows, self.exact_rows, self.lengths = _unit_rows(penalty.l1, parts, ball_rows)
+        self.fused = slice(ball_rows.stop, ball_rows.stop + n_fused)
         self.in_ball = sum((ball.weights for ball in balls), np.zeros(q)) > 0
         self.separable = rules.is_box and len(parts) == 1
 
@@ -143,172 +236,235 @@ class Program:
 
 
 class _Run:
-    """One solve: grow the working set, pivot, verify, and repeat until nothing is left."""
+    """One solve: grow the Gram matrix, pivot, verify, and repeat until nothing is left."""
 
     def __init__(
         self, program: Program, quadratic: Quadratic, k: float, start: np.ndarray | Solution
     ) -> None:
-        self.program, self.quadratic = program, quadratic
-        self.penalty, self.rows = program.penalty.times(k), program.at_strength(k)
-        self.x = np.array(start.x if isinstance(start, Solution) else start, dtype=float)
-        q, m = len(self.x), len(self.rows.h)
-        self.first_size, self.stiffness = np.abs(self.x).max(), 1.0
+        self.program = program
+        self.quadratic = quadratic
+        self.penalty = program.penalty.times(k)
+        self.rows = program.at_strength(k)
+        if isinstance(start, Solution):
+            self.x = np.array(start.x, dtype=float)
+            self.rough_rounds = 0
+            self.gram_limit = min(MAX_GRAM, PATH_GRAM_FACTOR * quadratic.gram_limit)
+        else:
+            self.x = np.array(start, dtype=float)
+            self.rough_rounds = ROUGH_ROUNDS
+            self.gram_limit = min(MAX_GRAM, quadratic.gram_limit)
+        self.start_size = np.abs(self.x).max()
+        # The factor by which the penalty's curvature is taken to shrink the coefficients.
+        self.shrinkage = 1.0
         self.kinked = self.penalty.kinked | program.in_ball
-        self.duals = np.zeros(m)
+        self.duals = np.zeros(len(self.rows.h))
+        self.gradient = quadratic.gradient(self.x)
+
         absent = np.diff(self.rows.indptr) == 0
-        absent[:q], absent[program.fused] = ~self.kinked, absent[program.fused] | (k == 0)
+        absent[: len(self.x)] = ~self.kinked
+        if k == 0:
+            absent[program.fused] = True
         self.state = np.where(absent, ABSENT, TIGHT)
         if isinstance(start, Solution) and start.program is program:
             known = ~absent & (start.state != ABSENT)
             self.state[known] = start.state[known]
-        self.gradient = quadratic.gradient(self.x)
-        self.rough_rounds = 0 if isinstance(start, Solution) else 20
-        # Along a path a larger Gram matrix pays for its memory.
-        self.limit = min(MAX_GRAM, quadratic.gram_limit * (1 + isinstance(start, Solution)))
 
     @property
-    def reach(self) -> float:
+    def x_size(self) -> float:
         """The size against which a coordinate is mere rounding."""
         typical = self.quadratic.scale / self.quadratic.curvature
-        return float(np.abs(self.x).max() + typical / 10) / self.stiffness
+        return float(np.abs(self.x).max() + typical / TYPICAL_DIVISOR) / self.shrinkage
 
     @property
     def scale(self) -> float:
-        """The size against which a force is mere rounding."""
-        return self.quadratic.scale + np.abs(self.gradient).max() + CANCELLATION * self.term
+        """The size against which a gradient is mere rounding."""
+        return self.quadratic.scale + np.abs(self.gradient).max() + CANCELLATION * self.largest_term
 
     def residuals(self) -> tuple[np.ndarray, float]:
         """Recompute the optimality conditions: each coordinate's residual, and the violation."""
-        self.threshold, l2 = self.penalty.net(self.x)
+        x = self.x
+        self.threshold, l2 = self.penalty.net(x)
         # A point that has run off along a flat direction must not excuse its own rounding.
-        self.term = self.quadratic.largest_term(np.minimum(np.abs(self.x), self.first_size))
+        self.largest_term = self.quadratic.largest_term(np.minimum(np.abs(x), self.start_size))
         if self.program.separable:
-            (lower, upper), violation, self.pull = self.program.rules.box, 0.0, self.gradient
-            strongest = 0.0
+            lower, upper = self.program.rules.box
+            violation = largest_dual = 0.0
+            self.lagrangian_gradient = self.gradient
         else:
-            force, l1, violation, strongest = _forces(self.rows, self.x, self.duals, self.reach)
-            self.pull, self.threshold = self.gradient + force, self.threshold + l1
             lower, upper = np.array(-np.inf), np.array(np.inf)
-        residuals = box_residual(self.pull + l2 * self.x, self.x, self.threshold, lower, upper)
-        held = self.threshold * (self.x != 0) + l2 * np.abs(self.x)
-        return residuals / (self.scale + held + CANCELLATION * strongest), violation
+            gradient, l1, violation, largest_dual = _row_terms(
+                self.rows, x, self.duals, self.x_size
+            )
+            self.lagrangian_gradient = self.gradient + gradient
+            self.threshold = self.threshold + l1
+        residuals = box_residual(self.lagrangian_gradient + l2 * x, x, self.threshold, lower, upper)
+        penalty_slope = np.where(x != 0, self.threshold, 0.0) + l2 * np.abs(x)
+        return residuals / (self.scale + penalty_slope + CANCELLATION * largest_dual), violation
+
+    def refresh(self) -> tuple[np.ndarray, float]:
+        """Recompute the gradient from the data, and return `residuals`."""
+        self.gradient = self.quadratic.gradient(self.x)
+        return self.residuals()
+
+    def any_waiting(self, residuals: np.ndarray) -> bool:
+        """Say whether a coordinate outside the Gram matrix breaks its optimality condition."""
+        return bool((residuals[self.quadratic.slot < 0] > TARGET).any())
 
     def wanted(self, residuals: np.ndarray) -> np.ndarray:
         """Choose the coordinates for the Gram matrix: those in use and the worst of the rest."""
         q = len(self.x)
-        if q <= 256:
+        if q <= SMALL_PROBLEM:
             return np.arange(q)
         needed = (self.x != 0) | ~self.kinked
         outside = ~needed & (self.quadratic.slot < 0)
         if not (residuals[outside] > TARGET).any():
             return np.flatnonzero(needed)
-        # Near misses come along, since they tend to be wanted next.
-        urgency = np.where(outside, np.abs(self.pull) / (self.threshold + 1e-300), -1.0)
+        share_of_threshold = np.abs(self.lagrangian_gradient) / (self.threshold + TINY)
+        urgency = np.where(outside, share_of_threshold, -1.0)
+        # These pass their thresholds, but a bound holds them at zero.
         urgency[(residuals <= TARGET) & (urgency > 1)] = -1.0
-        most = min(q - 1, max(50, min(needed.sum(), (self.limit - needed.sum()) // 2)))
+        half_the_room = (self.gram_limit - needed.sum()) // 2
+        most = min(q - 1, max(LEAST_ADDED, min(needed.sum(), half_the_room)))
         best = np.argpartition(-urgency, most)[:most]
-        needed[best[urgency[best] > 0.8]] = True
+        needed[best[urgency[best] > NEAR_MISS]] = True
         return np.flatnonzero(needed)
 
-    def terms(self) -> np.ndarray:
-        penalty = self.penalty
-        return np.column_stack([penalty.l1, penalty.l2, penalty.fatso, *self.program.rules.box])
-
-    def descend(self, tolerance: float) -> None:
+    def descend(self, residuals: np.ndarray) -> None:
         """Approach the answer by coordinate descent, and keep the working gradient current."""
-        quadratic, cached = self.quadratic, self.quadratic.cached
+        cached = self.quadratic.cached
+        lower, upper = self.program.rules.box
         x, gradient = self.x[cached], self.gradient[cached]
-        sums, rounds = np.array(self.penalty.sums(self.x)), min(20, 1 + 10**11 // len(x) ** 3)
-        terms, ratio = self.terms()[cached], self.penalty.ratio
-        descend_gram(quadratic.gram, gradient, x, terms, ratio, sums, tolerance, rounds)
-        self.x[cached], self.gradient[cached] = x, gradient
+        descend_gram(
+            gram=self.quadratic.gram,
+            gradient=gradient,
+            x=x,
+            terms=coordinate_terms(self.penalty, lower, upper)[cached],
+            ratio=self.penalty.ratio,
+            sums=np.array(self.penalty.sums(self.x)),
+            tolerance=DESCENT_SHARE * min(residuals.max(), DESCENT_CEILING) * self.scale,
+            rounds=min(MAX_DESCENT_ROUNDS, 1 + DESCENT_BUDGET // len(x) ** 3),
+        )
+        self.x[cached] = x
+        self.gradient[cached] = gradient
+
+    def descend_without_gram(self) -> None:
+        """Solve a separable problem by products with the data alone."""
+        quadratic = self.quadratic
+        assert isinstance(quadratic, DataQuadratic)
+        lower, upper = self.program.rules.box
+        self.x = solve_wide(quadratic, self.penalty, lower, upper, self.x, TARGET * quadratic.scale)
+        locate(self.rows, self.state, self.x, tighten=True, x_size=self.x_size)
 
     def pivot(self, coarseness: float) -> bool:
-        """Finish on the working set by the active-set method; say whether that came to an end."""
-        quadratic, penalty, rows, x = self.quadratic, self.penalty, self.rows, self.x
-        locate(rows, self.state, x, self.program.separable, self.reach)
+        """Finish on the Gram matrix by the active-set method; say whether that came to an end."""
+        quadratic, penalty, x = self.quadratic, self.penalty, self.x
+        n_rows = len(self.rows.h)
+        locate(self.rows, self.state, x, tighten=self.program.separable, x_size=self.x_size)
         self.state[: len(x)][quadratic.slot < 0] = TIGHT
-        slacks = 1 + np.arange(len(rows.h)) ** 2 * 0.6180339887 % 1
-        walls = (penalty.fatso > 0) | self.program.in_ball
-        budget = min(1e9, 1e5 * len(rows.h))
-        for _ in range(20 + len(rows.h) // 10):
+        slacks = initial_slacks(n_rows)
+        stops_at_zero = (penalty.fatso > 0) | self.program.in_ball
+        smooth = SmoothPart(
+            gram=quadratic.gram,
+            slot=quadratic.slot,
+            l2=penalty.l2,
+            fatso=penalty.fatso,
+            ratio=penalty.ratio,
+        )
+        for _ in range(LEAST_CALLS + n_rows // ROWS_PER_CALL):
             done = pivot(
-                *(quadratic.gram, quadratic.slot, self.gradient, rows),
-                *(penalty.l2, penalty.fatso, penalty.ratio, walls),
-                *(x, self.state, slacks, self.duals, self.scale, quadratic.curvature, budget),
-                coarseness,
+                smooth=smooth,
+                loss_gradient=self.gradient,
+                rows=self.rows,
+                stops_at_zero=stops_at_zero,
+                x=x,
+                state=self.state,
+                slacks=slacks,
+                duals=self.duals,
+                scale=self.scale,
+                curvature=quadratic.curvature,
+                budget=min(MAX_BUDGET, BUDGET_PER_ROW * n_rows),
+                coarseness=coarseness,
             )
             if done:
                 return True
             self.gradient = quadratic.gradient(x)
         return False
 
-    def settle(self) -> np.ndarray:
+    def snap_to_corners(self) -> np.ndarray:
         """Put ``x`` exactly on every corner that it is on to rounding, and mark those rows."""
-        tight = self.state.copy()
-        locate(self.rows, tight, self.x, True, self.reach)
-        marks = tight == TIGHT
-        if (marks & (self.state != TIGHT)).any():
-            build_face(self.rows, tight, self.x)
+        state = self.state.copy()
+        locate(self.rows, state, self.x, tighten=True, x_size=self.x_size)
+        tight = state == TIGHT
+        if (tight & (self.state != TIGHT)).any():
+            build_face(self.rows, state, self.x)
         if self.program.separable:
-            np.clip(self.x, *self.program.rules.box, out=self.x)
+            lower, upper = self.program.rules.box
+            np.clip(self.x, lower, upper, out=self.x)
         else:
-            self.x[self.program.rules.involved & (np.abs(self.x) < 1e-14 * self.reach)] = 0.0
-        return marks
+            rounding = np.abs(self.x) < POINT_ROUNDING * self.x_size
+            self.x[self.program.rules.involved & rounding] = 0.0
+        return tight
 
     def solve(self) -> Solution:
+        """Return the verified minimum, or raise `ConvergenceError`."""
         quadratic, separable = self.quadratic, self.program.separable
         residuals, violation = self.residuals()
-        idle = misses = 0
-        for done in range(MAX_ROUNDS):
+        idle_rounds = misses = 0
+        for round_number in range(MAX_ROUNDS):
             wanted = self.wanted(residuals)
-            new = int((quadratic.slot[wanted] < 0).sum())
-            idle = 0 if new else idle + 1
-            crowded = separable and len(quadratic.cached) + new > self.limit
+            n_new = int((quadratic.slot[wanted] < 0).sum())
+            idle_rounds = 0 if n_new else idle_rounds + 1
+            crowded = separable and len(quadratic.cached) + n_new > self.gram_limit
             if crowded:
                 quadratic.forget()
-            if crowded and len(wanted) > self.limit and _has_columns(quadratic):
-                assert isinstance(quadratic, DataQuadratic)
-                tolerance = TARGET * quadratic.scale
-                self.x = solve_wide(quadratic, self.penalty, self.terms(), self.x, tolerance)
-                locate(self.rows, self.state, self.x, True, self.reach)
-                idle = MAX_ROUNDS
+            if crowded and len(wanted) > self.gram_limit and _has_columns(quadratic):
+                self.descend_without_gram()
+                last_round = True
             else:
                 quadratic.cache(wanted)
                 if separable and len(quadratic.cached):
-                    self.descend(1e-3 * min(residuals.max(), 1e-2) * self.scale)
-                if separable and new and done < self.rough_rounds:
-                    # Polishing is wasted while the working set still grows.
-                    self.gradient = quadratic.gradient(self.x)
-                    residuals, violation = self.residuals()
-                    if (residuals[quadratic.slot < 0] > TARGET).any():
+                    self.descend(residuals)
+                if separable and n_new and round_number < self.rough_rounds:
+                    # Polishing is wasted while the Gram matrix still grows.
+                    residuals, violation = self.refresh()
+                    if self.any_waiting(residuals):
                         continue
-                # Where a penalty's forces dwarf the loss's, a coarse pass can miss the latter.
-                if not self.pivot(COARSENESS[min(misses, len(COARSENESS) - 1)]):
-                    idle = MAX_ROUNDS  # it may have circled the answer, on rounding alone
-            tight = self.settle()
-            self.gradient = quadratic.gradient(self.x)
-            residuals, violation = self.residuals()
+                # Where a penalty's gradient dwarfs the loss's, a coarse pass can miss the latter.
+                coarseness = COARSENESS[min(misses, len(COARSENESS) - 1)]
+                # Pivoting that never ends may have circled the answer, on rounding alone.
+                last_round = not self.pivot(coarseness)
+
+            tight = self.snap_to_corners()
+            residuals, violation = self.refresh()
             optimality = float(max(residuals.max(), violation))
-            waiting = (residuals[quadratic.slot < 0] > TARGET).any()
-            if optimality <= TARGET or idle > (MAX_ROUNDS - 1 if waiting else 3):
+            if optimality <= TARGET or last_round:
                 break
-            if not waiting:
-                misses += 1
-            if not waiting and optimality > ACCEPTED:
-                # Under a stiff penalty, what was rounded to a corner may have been the answer.
+            if self.any_waiting(residuals):
+                continue
+            if idle_rounds > MAX_IDLE_ROUNDS:
+                break
+            misses += 1
+            if optimality > ACCEPTED:
+                # Under a steep penalty, what was rounded to a corner may have been the answer.
                 ridge = self.penalty.l2 + self.penalty.fatso**2
-                self.stiffness = 1 + float(ridge.max()) / quadratic.curvature
+                self.shrinkage = 1 + float(ridge.max()) / quadratic.curvature
         if not optimality <= ACCEPTED:
             raise ConvergenceError(
                 f"The solver stopped with an optimality residual of {optimality:.1e}. Columns "
                 "that are nearly collinear, or rules that are nearly parallel, can cause this."
             )
         return Solution(
-            *(self.x, optimality, self.program, self.state, tight),
-            *(self.duals / self.program.lengths, self.pull, self.threshold),
+            x=self.x,
+            optimality=optimality,
+            program=self.program,
+            state=self.state,
+            tight=tight,
+            duals=self.duals / self.program.lengths,
+            pull=self.lagrangian_gradient,
+            threshold=self.threshold,
         )
 
 
 def _has_columns(quadratic: Quadratic) -> bool:
+    """Say whether the Hessian is ``X' W X`` with a diagonal W, as `solve_wide` needs."""
     return isinstance(quadratic, DataQuadratic) and not callable(quadratic.weights)

@@ -1,11 +1,16 @@
 """Quadratic losses, with a Gram matrix that grows only as far as a solver needs it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 
+# The most coordinates in a Gram matrix, which then takes 200 MB.
 MAX_GRAM = 5000
+# A Gram matrix is worth its memory up to this many coordinates, or while the data have this many
+# entries for each of its own.
+CHEAP_GRAM = 700
+DATA_PER_GRAM_ENTRY = 4
 
 
 class Quadratic:
@@ -17,13 +22,17 @@ class Quadratic:
     """
 
     def __init__(self, size: int, scale: float, curvature: float) -> None:
-        self.size, self.scale, self.curvature = size, scale, curvature
+        self.size = size
+        self.scale = scale
+        self.curvature = curvature
         self.forget()
 
     def gradient(self, x: np.ndarray) -> np.ndarray:
+        """Return the gradient at ``x``, in all coordinates."""
         raise NotImplementedError
 
     def block(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """Return the given rows and columns of the Hessian."""
         raise NotImplementedError
 
     @property
@@ -37,12 +46,14 @@ class Quadratic:
 
     def forget(self) -> None:
         """Empty the Gram matrix."""
-        self.cached, self.gram = np.zeros(0, np.int64), np.zeros((0, 0))
+        self.cached = np.zeros(0, np.int64)
+        self.gram = np.zeros((0, 0))
         self.slot = np.full(self.size, -1)
 
     def cache(self, wanted: np.ndarray) -> None:
         """Extend the Gram matrix to the coordinates ``wanted``."""
-        new, old = wanted[self.slot[wanted] < 0], len(self.cached)
+        new = wanted[self.slot[wanted] < 0]
+        old = len(self.cached)
         if not len(new):
             return
         if old + len(new) > MAX_GRAM:
@@ -53,7 +64,9 @@ class Quadratic:
         self.cached = np.concatenate([self.cached, new])
         border = self.block(self.cached if old else new, new)
         gram = np.empty((len(self.cached),) * 2)
-        gram[:old, :old], gram[:, old:], gram[old:, :old] = self.gram, border, border[:old].T
+        gram[:old, :old] = self.gram
+        gram[:, old:] = border
+        gram[old:, :old] = border[:old].T
         self.gram = gram
         self.slot[new] = np.arange(old, len(gram))
 
@@ -72,14 +85,18 @@ class DenseQuadratic(Quadratic):
         self, hessian: np.ndarray, linear: np.ndarray, scale: float, curvature: float
     ) -> None:
         super().__init__(len(linear), scale, curvature)
-        self.hessian, self.linear = hessian, linear
+        self.hessian = hessian
+        self.linear = linear
 
     def value(self, x: np.ndarray) -> Any:
+        """Return the value at each point along the last axis of ``x``."""
         return ((x @ self.hessian / 2 + self.linear) * x).sum(-1)
 
+    @override
     def gradient(self, x: np.ndarray) -> np.ndarray:
         return self.hessian @ x + self.linear
 
+    @override
     def block(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         return self.hessian[np.ix_(rows, columns)]
 
@@ -99,18 +116,24 @@ class DataQuadratic(Quadratic):
         curvature: float,
     ) -> None:
         super().__init__(matrix.size, scale, curvature)
-        self.matrix, self.weights, self.base = matrix, weights, base
+        self.matrix = matrix
+        self.weights = weights
+        self.base = base
         self._last = np.zeros(0), np.zeros(0)
 
     @property
+    @override
     def gram_limit(self) -> int:
         if callable(self.weights):
             return MAX_GRAM
-        return min(MAX_GRAM, max(700, int((self.matrix.values.size / 4) ** 0.5)))
+        affordable = int((self.matrix.values.size / DATA_PER_GRAM_ENTRY) ** 0.5)
+        return min(MAX_GRAM, max(CHEAP_GRAM, affordable))
 
     def weigh(self, eta: np.ndarray) -> np.ndarray:
+        """Return ``W @ eta``."""
         return self.weights(eta) if callable(self.weights) else self.weights * eta
 
+    @override
     def gradient(self, x: np.ndarray) -> np.ndarray:
         # Along a path, each solve starts where the last was verified.
         point, gradient = self._last  # read once, since another thread may replace the pair
@@ -119,6 +142,7 @@ class DataQuadratic(Quadratic):
             self._last = x.copy(), gradient
         return gradient.copy()
 
+    @override
     def block(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         return self.matrix.gram(rows, columns, self.weights)
 
@@ -126,8 +150,10 @@ class DataQuadratic(Quadratic):
 class ZeroQuadratic(Quadratic):
     """No smooth loss at all, for losses that are piecewise linear."""
 
+    @override
     def gradient(self, x: np.ndarray) -> np.ndarray:
         return np.zeros(self.size)
 
+    @override
     def block(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         return np.zeros((len(rows), len(columns)))
