@@ -1,4 +1,7 @@
-"""Approximate minima under curved rules: Clarabel for cones, SLSQP for general functions."""
+"""Approximate minima under curved rules: Clarabel for cones, SLSQP for general functions.
+
+See docs/mathematics.md, "Curved rules".
+"""
 
 from typing import Any
 
@@ -9,35 +12,76 @@ from scipy import optimize, sparse
 from fatso_pm.constraints.curved import Nonlinear, Semidefinite
 from fatso_pm.constraints.feasibility import cone_program, cone_rows, padded
 from fatso_pm.constraints.sets import ConstraintSet
+from fatso_pm.linalg import TINY
 from fatso_pm.solvers.polyhedral import Program
 from fatso_pm.solvers.quadratic import DenseQuadratic
 
+# SLSQP runs until an objective near 1 changes by rounding alone.
+SLSQP_TOLERANCE = 1e-15
+MAX_SLSQP_STEPS = 500
+# A function that is infinite outside its domain shows SLSQP this violation instead.
+WORST_VIOLATION = 1e30
+# A rule is scaled by its Jacobian this far from the start, in typical coefficients, since at the
+# start itself (often the origin) that may vanish.
+JACOBIAN_OFFSET = 0.1
+
+# Below this share of a typical curvature, an eigenvalue's direction is not estimable.
+FLAT_EIGENVALUE = 1e-10
+# The draws of all the Gaussians together, and the most numbers in those of any one (8 MB).
 MONTE_CARLO_DRAWS = 100_000
+MAX_DRAWN_NUMBERS = 10**6
+# Besides its best draw, each Gaussian gives this many arbitrary ones.
+ARBITRARY_STARTS = 2
+# The Gaussians' spreads, from that at which a draw moves by a typical coefficient: the narrowest
+# divides it by the first number, and the others lie the second number apart, around it.
+NARROWEST_DIVISOR = 10
+SPREAD_FACTOR = 3
 
 
 class Lifted:
-    """A program as a smooth one over ``v = (x, |corners|, |hinges|)``, with ``A @ v <= b``.
+    """A program in epigraph form: a smooth one over ``v = (x, t)``, with linear rules.
 
-    The objective is divided by ``self.unit``, and ``v`` by ``self.length``, to bring both near 1.
+    Each row with two finite slopes gets a variable ``t >= abs(r)`` for its residual ``r``, since
+    ``max(low * r, high * r) = (high + low) / 2 * r + (high - low) / 2 * abs(r)``.
+
+    Attributes
+    ----------
+    length, unit : float
+        ``v`` is divided by ``length`` and the objective by ``unit``, to bring both near 1.
+    q, width : int
+        The sizes of ``x`` and of ``v``.
+    soft, soft_h : sparse array, ndarray
+        The residuals ``r`` are ``soft @ x - soft_h``. Those of single coordinates come first.
+    A, b, equal : sparse array, ndarray, ndarray of bool
+        The rules are ``A @ v <= b``, with equality where ``equal``.
+    hessian, cost : ndarray
+        The objective is ``x' hessian x / 2 + cost' v + norm(fatso * x)**2 / 2``.
+    fatso, ratio, fatso_sizes : ndarray, float, ndarray
+        FATSO's weights and selectivity. Its sum of sizes is ``fatso_sizes @ v``.
     """
 
     def __init__(self, program: Program, quadratic: DenseQuadratic, k: float) -> None:
-        rows, penalty, q = program.at_strength(k), program.penalty.times(k), quadratic.size
-        matrix = program.matrix(np.ones(q))
+        rows = program.at_strength(k)
+        penalty = program.penalty.times(k)
+        self.q = q = quadratic.size
         self.length = quadratic.scale / quadratic.curvature
         self.unit = quadratic.scale * self.length
+        matrix = program.matrix(np.ones(q))
         h = rows.h / self.length
+        hard = np.isinf(rows.high) & ~rows.ball
         soft = np.isfinite(rows.high) & (rows.high > rows.low)
         soft[:q] = penalty.kinked | program.in_ball
-        hard, corners = np.isinf(rows.high) & ~rows.ball, np.flatnonzero(soft[:q])
-        self.q, self.width = q, q + int(soft.sum())
+        self.width = q + int(soft.sum())
         self.soft, self.soft_h = matrix[soft], h[soft]
+
+        # These rows pick from v the absolute values of the kinked coordinates.
+        kinked = np.flatnonzero(soft[:q])
+        sizes = sparse.eye_array(self.width, format="csr")[q : q + len(kinked)]
         eye = sparse.eye_array(self.width - q)
-        sizes = sparse.eye_array(self.width, format="csr")[q : q + len(corners)]
         self.A = sparse.vstack(
             [
                 padded(matrix[hard], self.width),
-                matrix[rows.ball][:, corners] @ sizes,
+                matrix[rows.ball][:, kinked] @ sizes,
                 sparse.hstack([self.soft, -eye]),
                 sparse.hstack([-self.soft, -eye]),
             ],
@@ -46,16 +90,58 @@ class Lifted:
         self.b = np.concatenate([h[hard], h[rows.ball], h[soft], -h[soft]])
         self.equal = np.zeros(len(self.b), bool)
         self.equal[: hard.sum()] = np.isinf(rows.low[hard])
-        middle, half = (rows.high[soft] + rows.low[soft]) / 2, (rows.high - rows.low)[soft] / 2
-        self.cost = np.r_[quadratic.linear + middle @ self.soft, half] / quadratic.scale
+
+        mean_slope = (rows.high[soft] + rows.low[soft]) / 2
+        half_jump = (rows.high - rows.low)[soft] / 2
+        self.cost = np.r_[quadratic.linear + mean_slope @ self.soft, half_jump] / quadratic.scale
         self.hessian = (quadratic.hessian + np.diag(penalty.l2)) / quadratic.curvature
-        self.fatso, self.ratio = penalty.fatso / quadratic.curvature**0.5, penalty.ratio
-        self.fatso_sizes = self.fatso[corners] @ sizes
+        self.fatso = penalty.fatso / quadratic.curvature**0.5
+        self.ratio = penalty.ratio
+        self.fatso_sizes = self.fatso[kinked] @ sizes
+
+    def value_and_gradient(self, v: np.ndarray) -> tuple[float, np.ndarray]:
+        """Return the objective and its gradient, which has the form of `net_weights`."""
+        x = v[: self.q]
+        s1 = self.fatso_sizes @ v
+        s2 = ((self.fatso * x) ** 2).sum()
+        root = np.sqrt(s1**2 + (self.ratio**2 - 1) * s2 + TINY)
+        norm = (s1 + root) / (self.ratio + 1)
+        gradient = self.cost.copy()
+        gradient[: self.q] += self.hessian @ x
+        gradient += norm**2 / root * self.fatso_sizes
+        gradient[: self.q] += (self.ratio - 1) * norm / root * self.fatso**2 * x
+        return x @ self.hessian @ x / 2 + self.cost @ v + norm**2 / 2, gradient
+
+
+def _fatso_cone(lifted: Lifted) -> tuple[Any, np.ndarray, Any]:
+    """Return Clarabel's block that holds FATSO's norm below one more variable ``t``, after ``v``.
+
+    The norm is at most t when ``(M - 1) S2 <= t s``, where ``s = (M + 1) t - 2 S1``. That is the
+    second-order cone ``(t - s)**2 + 4 (M - 1) S2 <= (t + s)**2``.
+    """
+    n = lifted.width
+    t = np.eye(1, n + 1, n)[0]
+    s = (lifted.ratio + 1) * t - 2 * np.append(lifted.fatso_sizes, 0.0)
+    squares = padded(sparse.diags_array(2 * (lifted.ratio - 1) ** 0.5 * lifted.fatso), n + 1)
+    rows = -sparse.vstack([sparse.csr_array([t + s, t - s]), squares])
+    return rows, np.zeros(lifted.q + 2), clarabel.SecondOrderConeT(lifted.q + 2)
+
+
+def _dual_matrices(packed: np.ndarray, cones: list[Semidefinite]) -> list[np.ndarray]:
+    """Unpack Clarabel's leading multipliers: lower triangles, times √2 off the diagonal."""
+    duals = []
+    for cone in cones:
+        i, j = np.tril_indices(len(cone.constant))
+        dual = np.zeros(cone.constant.shape)
+        dual[i, j] = dual[j, i] = packed[: len(i)] / np.where(i == j, 1.0, np.sqrt(2))
+        duals.append(dual)
+        packed = packed[len(i) :]
+    return duals
 
 
 def solve_cones(lifted: Lifted, cones: list[Semidefinite]) -> tuple[np.ndarray, list[np.ndarray]]:
     """Return Clarabel's solution, and its multiplier matrix for each cone."""
-    A, b, equal, n = lifted.A, lifted.b, lifted.equal, lifted.width
+    A, b, equal = lifted.A, lifted.b, lifted.equal
     blocks: list[tuple[Any, np.ndarray, Any]] = []
     for cone in cones:
         rows, constant, _ = cone_rows(cone)
@@ -64,98 +150,109 @@ def solve_cones(lifted: Lifted, cones: list[Semidefinite]) -> tuple[np.ndarray, 
         )
     blocks.append((A[equal], b[equal], clarabel.ZeroConeT(int(equal.sum()))))
     blocks.append((A[~equal], b[~equal], clarabel.NonnegativeConeT(int((~equal).sum()))))
-    P, cost = sparse.csr_array(lifted.hessian), lifted.cost
+    hessian = sparse.csr_array(lifted.hessian)
+    cost = lifted.cost
     if lifted.fatso.any():
-        # The norm is at most t when (M - 1) S2 <= t s, where s = (M + 1) t - 2 S1.
-        t = np.eye(1, n + 1, n)[0]
-        s = (lifted.ratio + 1) * t - 2 * np.append(lifted.fatso_sizes, 0.0)
-        squares = padded(sparse.diags_array(2 * (lifted.ratio - 1) ** 0.5 * lifted.fatso), n + 1)
-        rows = -sparse.vstack([sparse.csr_array([t + s, t - s]), squares])
-        blocks.append((rows, np.zeros(lifted.q + 2), clarabel.SecondOrderConeT(lifted.q + 2)))
-        P, cost = sparse.block_diag([P, sparse.diags_array(t[lifted.q :])]), np.append(cost, 0.0)
-    result = cone_program(P, cost, blocks)
-    duals, rest = [], np.array(result.z) * lifted.unit / lifted.length
-    for cone in cones:
-        i, j = np.tril_indices(len(cone.constant))
-        dual = np.zeros(cone.constant.shape)
-        dual[i, j] = dual[j, i] = rest[: len(i)] / np.where(i == j, 1.0, np.sqrt(2))
-        duals.append(dual)
-        rest = rest[len(i) :]
+        blocks.append(_fatso_cone(lifted))
+        # Of the variables after x, only the norm's bound is squared in the objective.
+        squared = np.append(np.zeros(lifted.width - lifted.q), 1.0)
+        hessian = sparse.block_diag([hessian, sparse.diags_array(squared)])
+        cost = np.append(cost, 0.0)
+    result = cone_program(hessian, cost, blocks)
+    duals = _dual_matrices(np.array(result.z) * lifted.unit / lifted.length, cones)
     return lifted.length * np.array(result.x[: lifted.q]), duals
+
+
+def _linear_condition(kind: str, A: np.ndarray, b: np.ndarray) -> dict:
+    """Write ``A @ v == b`` or ``A @ v <= b`` for SciPy."""
+    return {"type": kind, "fun": lambda v: b - A @ v, "jac": lambda v: -A}
+
+
+def _curved_condition(rule: Semidefinite | Nonlinear, lifted: Lifted, start: np.ndarray) -> dict:
+    """Write a curved rule for SciPy, scaled to a Jacobian near 1; a cone by its eigenvalues."""
+    q, length = lifted.q, lifted.length
+
+    def values(v: np.ndarray) -> np.ndarray:
+        if isinstance(rule, Nonlinear):
+            return np.maximum(-rule.values(length * v[:q]), -WORST_VIOLATION)
+        return np.linalg.eigvalsh(rule.matrix(length * v[:q]))
+
+    def jacobian(v: np.ndarray) -> np.ndarray:
+        if isinstance(rule, Nonlinear):
+            rows = -rule.jacobian(length * v[:q])
+        else:
+            vectors = np.linalg.eigh(rule.matrix(length * v[:q])).eigenvectors
+            rows = np.einsum("ia,qij,ja->aq", vectors, rule.slices(), vectors)
+        return np.pad(length * rows, [(0, 0), (0, lifted.width - q)])
+
+    size = np.abs(jacobian(start + JACOBIAN_OFFSET)).max() or 1.0
+    return {
+        "type": "eq" if getattr(rule, "equality", False) else "ineq",
+        "fun": lambda v: values(v) / size,
+        "jac": lambda v: jacobian(v) / size,
+    }
 
 
 def solve_general(
     lifted: Lifted, curved: list[Semidefinite | Nonlinear], start: np.ndarray
 ) -> np.ndarray:
     """Return SLSQP's solution from ``start``."""
-    q, length, kappa = lifted.q, lifted.length, lifted.ratio**2 - 1
-
-    def objective(v: np.ndarray) -> tuple[float, np.ndarray]:
-        x, gradient = v[:q], lifted.cost.copy()
-        gradient[:q] += lifted.hessian @ x
-        s1 = lifted.fatso_sizes @ v
-        root = np.sqrt(s1**2 + kappa * ((lifted.fatso * x) ** 2).sum() + 1e-300)
-        size = (s1 + root) / (lifted.ratio + 1)
-        gradient += size**2 / root * lifted.fatso_sizes
-        gradient[:q] += (lifted.ratio - 1) * size / root * lifted.fatso**2 * x
-        return x @ lifted.hessian @ x / 2 + lifted.cost @ v + size**2 / 2, gradient
-
-    def linear(kind: str, A: np.ndarray, b: np.ndarray) -> dict:
-        return {"type": kind, "fun": lambda v: b - A @ v, "jac": lambda v: -A}
-
-    def condition(rule: Semidefinite | Nonlinear) -> dict:
-        def values(v: np.ndarray) -> np.ndarray:
-            if isinstance(rule, Nonlinear):
-                return np.maximum(-rule.values(length * v[:q]), -1e30)
-            return np.linalg.eigvalsh(rule.matrix(length * v[:q]))
-
-        def jacobian(v: np.ndarray) -> np.ndarray:
-            if isinstance(rule, Nonlinear):
-                rows = -rule.jacobian(length * v[:q])
-            else:
-                vectors = np.linalg.eigh(rule.matrix(length * v[:q]))[1]
-                rows = np.einsum("ia,qij,ja->aq", vectors, rule.slices(), vectors)
-            return np.pad(length * rows, [(0, 0), (0, lifted.width - q)])
-
-        size = np.abs(jacobian(first + 0.1)).max() or 1.0
-        return {
-            "type": "eq" if getattr(rule, "equality", False) else "ineq",
-            "fun": lambda v: values(v) / size,
-            "jac": lambda v: jacobian(v) / size,
-        }
-
-    first = np.r_[start / length, np.abs(lifted.soft @ start / length - lifted.soft_h)]
-    A, b, equal = lifted.A.toarray(), lifted.b, lifted.equal
-    conditions = [linear("eq", A[equal], b[equal]), linear("ineq", A[~equal], b[~equal])]
-    conditions = [c for c in conditions if len(c["fun"](first))] + list(map(condition, curved))
-    options = {"ftol": 1e-15, "maxiter": 500}
+    length = lifted.length
+    v = np.r_[start / length, np.abs(lifted.soft @ start / length - lifted.soft_h)]
+    A = lifted.A.toarray()
+    conditions = [
+        _linear_condition(kind, A[which], lifted.b[which])
+        for kind, which in (("eq", lifted.equal), ("ineq", ~lifted.equal))
+        if which.any()
+    ]
+    conditions += [_curved_condition(rule, lifted, v) for rule in curved]
     result = optimize.minimize(
-        objective, first, jac=True, method="SLSQP", constraints=conditions, options=options
+        lifted.value_and_gradient,
+        v,
+        jac=True,
+        method="SLSQP",
+        constraints=conditions,
+        options={"ftol": SLSQP_TOLERANCE, "maxiter": MAX_SLSQP_STEPS},
     )
-    return length * result.x[:q]
+    return length * result.x[: lifted.q]
+
+
+def _inequalities(rules: ConstraintSet) -> ConstraintSet:
+    """Return the rules without their equalities."""
+    is_equality = [*rules.equal, *(getattr(rule, "equality", False) for rule in rules.curved)]
+    return rules.subset([i for i, equality in enumerate(is_equality) if not equality])
 
 
 def initial_estimators(rules: ConstraintSet, quadratic: DenseQuadratic) -> list[np.ndarray]:
     """Return the least squares estimate, then the best feasible draws from Gaussians about it.
 
     These are the initial estimators of the constrained lasso paper's Remark 2. Wider Gaussians
-    follow the paper's, so that distant parts of a set are tried too.
+    follow the paper's, so that distant parts of a set are tried too. Each has the covariance
+    ``spread**2 * inv(hessian)``.
     """
-    q, rng = quadratic.size, np.random.default_rng(0)
+    q = quadratic.size
+    rng = np.random.default_rng(0)
     values, vectors = np.linalg.eigh(quadratic.hessian)
-    values = np.where(values > 1e-10 * quadratic.curvature, values, quadratic.curvature)
+    values = np.where(values > FLAT_EIGENVALUE * quadratic.curvature, values, quadratic.curvature)
     estimate = -vectors @ (quadratic.linear @ vectors / values)
     # Draws never meet an equality; the local solver restores those.
-    loose = [*np.flatnonzero(~rules.equal)] + [
-        len(rules.b) + i for i, r in enumerate(rules.curved) if not getattr(r, "equality", False)
-    ]
-    inequalities, starts = rules.subset(loose), [estimate]
-    natural = quadratic.scale / quadratic.curvature**0.5
-    for spread in (min(1.0, natural / 10), natural / 3, natural, 3 * natural):
-        noise = rng.normal(size=(min(MONTE_CARLO_DRAWS // 4, 10**6 // q), q))
+    inequalities = _inequalities(rules)
+    typical = quadratic.scale / quadratic.curvature**0.5
+    spreads = (
+        min(1.0, typical / NARROWEST_DIVISOR),
+        typical / SPREAD_FACTOR,
+        typical,
+        SPREAD_FACTOR * typical,
+    )
+    n_draws = min(MONTE_CARLO_DRAWS // len(spreads), MAX_DRAWN_NUMBERS // q)
+    starts = [estimate]
+    for spread in spreads:
+        noise = rng.normal(size=(n_draws, q))
         draws = estimate + spread * (noise / np.sqrt(values)) @ vectors.T
         feasible = draws[inequalities.contains(draws)]
         if len(feasible):
             starts.append(feasible[quadratic.value(feasible).argmin()])
-        starts.extend((feasible if len(feasible) else draws)[:2])
+            starts.extend(feasible[:ARBITRARY_STARTS])
+        else:
+            starts.extend(draws[:ARBITRARY_STARTS])
     return starts
