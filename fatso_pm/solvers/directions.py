@@ -1,4 +1,10 @@
-"""Search for a direction that the rules leave open and along which the loss does not rise."""
+"""Search for a direction that the rules leave open and along which the loss does not rise.
+
+That is a direction of recession, found by cutting planes: a linear program proposes a direction,
+and each `Objection` answers with rows that it breaks.
+
+See docs/mathematics.md, "Separated data".
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,19 +17,27 @@ from fatso_pm.constraints.curved import Ball, Curved, Nonlinear, Semidefinite
 from fatso_pm.constraints.feasibility import linear_program, unit_rows
 from fatso_pm.constraints.sets import ConstraintSet
 from fatso_pm.errors import ConvergenceError
+from fatso_pm.linalg import TINY
 from fatso_pm.penalty import Penalty
 from fatso_pm.solvers.faces import ABOVE, TIGHT
 from fatso_pm.solvers.freedom import state_basis
 from fatso_pm.solvers.margins import Margins
 from fatso_pm.solvers.polyhedral import Program
 
-# A Gram matrix's eigenvalues are rounding below this share of the largest, or of 10.
+# A Gram matrix's eigenvalues are rounding below this share of the largest. The largest counts as
+# at least so much, as standardised columns have eigenvalues near 1 and all may be rounding.
 NULL_EIGENVALUE = 1e-14
+LEAST_TOP_EIGENVALUE = 10.0
 # The slope that a unit row may have against a unit direction; ten times the linear program's.
 SLACK = 1e-9
 # Entries of a computed null vector below this are rounding.
 NULL_ROUNDING = 1e-10
+# Rounds of cutting planes, beyond one for each dimension.
 MAX_ROUNDS = 500
+# A few broken rows at a time keep the linear program small.
+ROWS_PER_ROUND = 100
+# The program's solution is the origin or has an entry of size 1, so halfway tells them apart.
+OFF_ORIGIN = 0.5
 # A general function is followed this far, in standardised coefficients.
 DISTANCES = 10.0 ** np.arange(7)
 
@@ -33,7 +47,8 @@ Objection = Callable[[np.ndarray], np.ndarray]
 
 def free_basis(moving: np.ndarray, equalities: list[sparse.csr_array]) -> sparse.csr_array:
     """Span the directions that change only ``moving`` coordinates and none of the given rows."""
-    q, columns = len(moving), np.flatnonzero(moving)
+    q = len(moving)
+    columns = np.flatnonzero(moving)
     equalities = [rows for rows in equalities if moving[rows.indices].any()]
     if not equalities:
         return sparse.csr_array(
@@ -49,7 +64,7 @@ def free_basis(moving: np.ndarray, equalities: list[sparse.csr_array]) -> sparse
 def split_null(gram: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return a basis of a Gram matrix's null space, and columns that whiten the rest."""
     values, axes = np.linalg.eigh(gram)
-    null = values < NULL_EIGENVALUE * values.max(initial=10.0)
+    null = values < NULL_EIGENVALUE * values.max(initial=LEAST_TOP_EIGENVALUE)
     return axes[:, null], axes[:, ~null] / np.sqrt(values[~null])
 
 
@@ -59,23 +74,23 @@ def unseen_space(
     """Span the part of a basis's space along which no ``counted`` margin changes."""
     if not basis.shape[1] or not np.any(counted):
         return basis.toarray()
-    return basis @ split_null(margins.gram(basis, counted))[0]
+    null, _ = split_null(margins.gram(basis, counted))
+    return basis @ null
 
 
 def within(space: np.ndarray, x: np.ndarray) -> ConstraintSet:
     """Return the equalities that keep a point at ``x`` plus a combination of the columns."""
     moves = np.abs(space).max(axis=1) > NULL_ROUNDING
     eye = sparse.eye_array(len(x), format="csr")
-    A = sparse.vstack(
-        [eye[~moves], sparse.csr_array(linalg.null_space(space[moves].T).T) @ eye[moves]]
-    )
+    normals = sparse.csr_array(linalg.null_space(space[moves].T).T)
+    A = sparse.vstack([eye[~moves], normals @ eye[moves]])
     return ConstraintSet.between(A, A @ x, A @ x, [""] * A.shape[0], "")
 
 
 def _worst(rates: np.ndarray) -> np.ndarray:
-    """Pick the rows that a direction breaks most; a few at a time keep the program small."""
+    """Pick the rows that a direction breaks most, given their rates along it."""
     broken = np.flatnonzero(rates > SLACK)
-    return broken[np.argsort(-rates[broken])[:100]]
+    return broken[np.argsort(-rates[broken])[:ROWS_PER_ROUND]]
 
 
 def breaks_rows(A: sparse.csr_array) -> Objection:
@@ -86,16 +101,23 @@ def breaks_rows(A: sparse.csr_array) -> Objection:
 
 def lowers_margins(margins: Margins) -> Objection:
     """Object to directions along which a margin falls."""
-    return lambda direction: -margins.rows(_worst(-margins.along(direction) * ~margins.pinned))
+
+    def objection(direction: np.ndarray) -> np.ndarray:
+        falls = np.where(margins.pinned, 0.0, -margins.along(direction))
+        return -margins.rows(_worst(falls))
+
+    return objection
 
 
 def _leaves_cone(rule: Semidefinite, direction: np.ndarray) -> np.ndarray:
+    """Return the rows ``-v' dM v <= 0`` for the negative eigenvectors of the matrix's change."""
     values, vectors = np.linalg.eigh(rule.matrix(direction) - rule.constant)
     vectors = vectors[:, values < 0]
     return -np.einsum("ia,qij,ja->aq", vectors, rule.slices(), vectors)
 
 
 def _leaves_function(rule: Nonlinear, inside: np.ndarray, direction: np.ndarray) -> np.ndarray:
+    """Follow the ray, and return rows that exclude it if it leaves the rule."""
     allowed = max(-rule.margin(inside), 0.0) + SLACK * rule.magnitude(inside)
     for distance in DISTANCES:
         point = inside + distance * direction
@@ -132,10 +154,10 @@ def open_direction(space: np.ndarray, objections: list[Objection]) -> np.ndarray
         for _ in range(MAX_ROUNDS + dimension):
             m = len(rows)
             z = linear_program(cost, rows, np.zeros(m), np.zeros(m, bool), bounds=(-1, 1)).x
-            if z is None or np.abs(z).max() < 0.5:
+            if z is None or np.abs(z).max() < OFF_ORIGIN:
                 break
             new = np.vstack([objection(space @ z) for objection in objections])
-            new = new / np.maximum(np.linalg.norm(new, axis=1, keepdims=True), 1e-300) @ space
+            new = new / np.maximum(np.linalg.norm(new, axis=1, keepdims=True), TINY) @ space
             new = new[new @ z > SLACK]
             if not len(new):
                 return space @ z
@@ -166,7 +188,8 @@ class Rays:
             if isinstance(rule, Ball):
                 moving[rule.columns] = False
         curved = tuple(rule for rule in rules.curved if not isinstance(rule, Ball))
-        self.rules, self.inside = replace(rules, curved=curved), inside
+        self.rules = replace(rules, curved=curved)
+        self.inside = inside
         equalities = [rules.A[rules.equal]] if rules.equal.any() else []
         self.basis = free_basis(moving, [*equalities, *fixed])
 

@@ -1,4 +1,7 @@
-"""Smooth losses reach the solver core through damped Newton steps."""
+"""Smooth losses reach the solver core through damped Newton steps.
+
+See docs/mathematics.md, "Damped Newton steps".
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,9 +9,47 @@ from dataclasses import replace
 import numpy as np
 
 from fatso_pm.errors import ConvergenceError
+from fatso_pm.penalty import Penalty
 from fatso_pm.solvers.core import Solver
 from fatso_pm.solvers.polyhedral import ACCEPTED, CANCELLATION, TARGET, Solution
 from fatso_pm.solvers.quadratic import Quadratic
+
+EPSILON = np.finfo(float).eps
+MAX_STEPS = 300
+# Damping is a share of the loss's typical curvature. A failed step multiplies it by the factor, to
+# at least the first value; a good one divides it, or ends it if it is negligible.
+DAMPING_FACTOR = 10
+FIRST_DAMPING = 1e-4
+NEGLIGIBLE_DAMPING = 1e-7
+# Damping beyond this makes a quadratic well conditioned, so more cannot help the core to solve it.
+FULL_DAMPING = 1
+# A step may raise the objective by this share of its size, which is some 500 roundings.
+VALUE_ROUNDING = 1e-13
+# The last step changes the gradient by so little that it adds nothing to the core's own residual.
+CONVERGED = TARGET / 100
+# A step below this share of the point's size changes the objective by its square: by rounding.
+SMALL_STEP = 1e-7
+# Such a step has stalled if it keeps this share of the residual.
+STALL_SHARE = 0.5
+
+
+def _cancellation(quadratic: Quadratic, penalty: Penalty, k: float, x: np.ndarray) -> float:
+    """Return the objective's rounding from terms that cancel: collinear columns, or fused ties."""
+    terms = quadratic.scale * np.abs(x).sum()
+    if penalty.differences is not None:
+        terms += k * (abs(penalty.differences) @ np.abs(x)).sum()
+    return EPSILON * terms
+
+
+def _residual(quadratic: Quadratic, x: np.ndarray, new_x: np.ndarray, damping: float) -> float:
+    """Return a step's relative change in the gradient, which bounds the expansion's error."""
+    new_gradient = quadratic.gradient(new_x)
+    change = np.abs(new_gradient - quadratic.gradient(x)).max()
+    # Under heavy damping a step can round to nothing, which proves nothing.
+    change += EPSILON * damping * quadratic.curvature * np.abs(x).max()
+    largest_term = quadratic.largest_term(x) / (1 + damping)
+    scale = quadratic.scale + np.abs(new_gradient).max() + CANCELLATION * largest_term
+    return float(change / scale)
 
 
 def minimise(
@@ -21,7 +62,9 @@ def minimise(
 ) -> Solution:
     """Minimise ``loss + k * penalty`` from a feasible start at which the loss is finite.
 
-    ``model(x, damping)`` is the loss's quadratic expansion at ``x``, made stiffer by ``damping``.
+    ``model(x, damping)`` is the loss's quadratic expansion at ``x``, with ``damping`` times a
+    typical curvature added to its Hessian.
+
     A step that fails is taken again with more damping rather than shortened, so that every
     iterate is an exact solution of the core, with its zeros, and lies in the set. A step also
     fails if it goes ``too_far``, to a point where the loss cannot be expanded.
@@ -31,41 +74,34 @@ def minimise(
         return loss(x) + k * solver.penalty.value(x)
 
     x = start.x if isinstance(start, Solution) else start
-    value, damping, previous = objective(x), 0.0, np.inf
+    value = objective(x)
     if not np.isfinite(value):
         raise ConvergenceError(
             "The loss overflows wherever the rules were found to hold. Check their units."
         )
-    for _ in range(300):
+    damping = 0.0
+    last_residual = np.inf
+    for _ in range(MAX_STEPS):
         quadratic = model(x, damping)
         try:
             solution = solver.solve(quadratic, k, start)
-            new = np.inf if too_far(x, solution.x) else objective(solution.x)
+            new_value = np.inf if too_far(x, solution.x) else objective(solution.x)
         except ConvergenceError:
-            if damping > 1:
+            if damping > FULL_DAMPING:
                 raise
-            new = np.inf
-        # Terms that cancel add their own rounding: collinear columns, or tied fused coefficients.
-        terms = quadratic.scale * np.abs(x).sum()
-        if solver.penalty.differences is not None:
-            terms += k * (abs(solver.penalty.differences) @ np.abs(x)).sum()
-        cancelled = np.finfo(float).eps * terms
-        if not new <= value + 1e-13 * (abs(value) + quadratic.curvature) + cancelled:
-            damping = max(1e-4, 10 * damping)
+            new_value = np.inf
+        rounding = VALUE_ROUNDING * (abs(value) + quadratic.curvature)
+        if not new_value <= value + rounding + _cancellation(quadratic, solver.penalty, k, x):
+            damping = max(FIRST_DAMPING, DAMPING_FACTOR * damping)
             continue
-        # The step, in units of the gradient, bounds the error of the expansion's conditions.
-        step = solution.x - x
-        after = quadratic.gradient(solution.x)
-        force = np.abs(after - quadratic.gradient(x)).max()
-        # Under heavy damping a step can round to nothing, which proves nothing.
-        force += np.finfo(float).eps * damping * quadratic.curvature * np.abs(x).max()
-        term = quadratic.largest_term(x) / (1 + damping)
-        residual = force / (quadratic.scale + np.abs(after).max() + CANCELLATION * term)
-        settled = np.abs(step).max() <= 1e-7 * (1 + np.abs(x).max())
-        if residual <= TARGET / 100 or (
-            settled and residual <= ACCEPTED and residual > previous / 2
-        ):
-            return replace(solution, optimality=max(solution.optimality, float(residual)))
-        x, start, value, previous = solution.x, solution, new, residual
-        damping = damping / 10 if damping > 1e-7 else 0.0
-    raise ConvergenceError("Newton's method did not converge in 300 steps.")
+        residual = _residual(quadratic, x, solution.x, damping)
+        small_step = np.abs(solution.x - x).max() <= SMALL_STEP * (1 + np.abs(x).max())
+        stalled = small_step and residual > STALL_SHARE * last_residual
+        if residual <= CONVERGED or (stalled and residual <= ACCEPTED):
+            return replace(solution, optimality=max(solution.optimality, residual))
+        start = solution
+        x = solution.x
+        value = new_value
+        last_residual = residual
+        damping = damping / DAMPING_FACTOR if damping > NEGLIGIBLE_DAMPING else 0.0
+    raise ConvergenceError(f"Newton's method did not converge in {MAX_STEPS} steps.")

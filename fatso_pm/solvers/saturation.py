@@ -3,6 +3,8 @@
 On separated data, a bound is all that stops a coefficient, but Newton's method loses sight of the
 loss long before it gets there. The rows that are fitted almost perfectly then have the last word:
 among the moves that the other rows cannot see, the mode minimises the log of their summed loss.
+
+See docs/mathematics.md, "Separated data".
 """
 
 from dataclasses import replace
@@ -20,7 +22,7 @@ from fatso_pm.solvers.margins import Margins
 from fatso_pm.solvers.polyhedral import Solution
 from fatso_pm.solvers.quadratic import MAX_GRAM, DataQuadratic, Quadratic
 
-# Newton's method resolves a force to 1e-13 of the usual one, and so this share to three digits.
+# Newton's method resolves 1e-13 of a typical gradient, and so this share to three digits.
 LOG_NEGLIGIBLE = np.log(1e-10)
 
 
@@ -28,36 +30,50 @@ class _LogTail:
     """The log of the summed loss of the ``saturated`` margins, smoothed by a ``temperature``."""
 
     def __init__(self, margins: Margins, saturated: np.ndarray) -> None:
-        self.margins, self.saturated = margins, saturated
+        self.margins = margins
+        self.saturated = saturated
         self.operator = margins.operator[saturated]
-        self.temperature, self.latest = 1.0, np.zeros(0)
+        self.temperature = 1.0
+        self.last_expanded = np.zeros(0)
 
-    def terms(self, x: np.ndarray) -> list[np.ndarray]:
-        return [part[self.saturated] / self.temperature for part in self.margins.log_tails(x)]
+    def log_losses(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return each margin's log loss and its slope, both divided by the temperature."""
+        logs, slopes = self.margins.log_tails(x)
+        return logs[self.saturated] / self.temperature, slopes[self.saturated] / self.temperature
 
     def value(self, x: np.ndarray) -> float:
-        return float(special.logsumexp(self.terms(x)[0]))
+        logs, _ = self.log_losses(x)
+        return float(special.logsumexp(logs))
 
     def expansion(self, x: np.ndarray, damping: float) -> Quadratic:
-        """Expand with each log loss taken as linear, which keeps the quadratic convex."""
-        (logs, slopes), self.latest = self.terms(x), x
-        shares, operator, matrix = special.softmax(logs), self.operator, self.margins.matrix
-        gradient, scale = shares * slopes, float(-shares @ slopes)
-        diagonal = gradient * slopes + damping * scale**2 / len(logs)
+        """Expand with each log loss taken as linear, which keeps the quadratic convex.
+
+        In the margins, the gradient is ``g = softmax(logs) * slopes`` and the Hessian is
+        ``diag(g * slopes) - g g'``.
+        """
+        logs, slopes = self.log_losses(x)
+        self.last_expanded = x
+        operator, matrix = self.operator, self.margins.matrix
+        shares = special.softmax(logs)
+        gradient = shares * slopes
+        mean_slope = float(-shares @ slopes)
+        diagonal = gradient * slopes + damping * mean_slope**2 / len(logs)
 
         def weigh(eta: np.ndarray) -> np.ndarray:
             moves = operator @ eta
-            centre = np.multiply.outer(gradient, gradient @ moves)
-            return operator.T @ ((diagonal * moves.T).T - centre)
+            rank_one = np.multiply.outer(gradient, gradient @ moves)
+            return operator.T @ ((diagonal * moves.T).T - rank_one)
 
         base = operator.T @ gradient - weigh(matrix.times(x))
-        return DataQuadratic(matrix, weigh, base, scale * (1 + np.abs(x).max()), scale**2)
+        scale = mean_slope * (1 + np.abs(x).max())
+        return DataQuadratic(matrix, weigh, base, scale, curvature=mean_slope**2)
 
     def minimise(self, solver: Solver, k: float, x: np.ndarray) -> np.ndarray:
+        """Minimise directly or, if that fails, at temperatures that fall tenfold down to 1."""
         try:
             return newton.minimise(solver, self.value, self.expansion, k, x).x
         except ConvergenceError:
-            x = self.latest
+            x = self.last_expanded
         # Among huge logs the sum is nearly a maximum, with corners that stall Newton's method.
         for power in range(int(np.log10(1 + abs(self.value(x)))), -1, -1):
             self.temperature = 10.0**power
@@ -72,19 +88,21 @@ def finish(loss: Loss, solver: Solver, k: float, solution: Solution) -> Solution
     if not (moving & solver.rules.involved).any() or moving.sum() > MAX_GRAM:
         return solution
     margins = Margins(loss.problem)
-    cutoff = np.log(loss.sizes[0]) + LOG_NEGLIGIBLE
-    saturated = ~margins.pinned & (margins.log_tails(x)[0] < cutoff)
+    typical_gradient, _ = loss.sizes
+    logs, _ = margins.log_tails(x)
+    saturated = ~margins.pinned & (logs < np.log(typical_gradient) + LOG_NEGLIGIBLE)
     if not saturated.any():
         return solution
     basis = free_basis(moving, fixed)
-    unseen = unseen_space(margins, basis).shape[1]
+    n_unseen_by_all = unseen_space(margins, basis).shape[1]
     try:
-        while (space := unseen_space(margins, basis, ~saturated)).shape[1] > unseen:
+        # Each stage settles the largest of the remaining losses, which then count as seen.
+        while (space := unseen_space(margins, basis, ~saturated)).shape[1] > n_unseen_by_all:
             if Rays(solver.rules, x, moving, fixed).separating(margins) is not None:
                 return solution  # there is no mode to reach, as `Mode.checked` will say
             stage = Solver(solver.rules & within(space, x), solver.penalty)
             x = _LogTail(margins, saturated).minimise(stage, k, x)
-            logs = margins.log_tails(x)[0]
+            logs, _ = margins.log_tails(x)
             saturated = saturated & (logs < logs[saturated].max() + LOG_NEGLIGIBLE)
         if x is solution.x:
             return solution
