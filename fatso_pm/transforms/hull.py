@@ -1,6 +1,10 @@
-"""Prepare a set for sampling: split it into blocks, and find the dimensions it really has."""
+"""Prepare a set for sampling: split it into blocks, and find the dimensions it really has.
+
+See docs/mathematics.md, "The chart".
+"""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg, sparse
@@ -17,9 +21,40 @@ from fatso_pm.transforms.facets import (
     worth_pruning,
 )
 
+# A block is handled as a dense matrix, with at most this many coefficients and rows.
 MAX_BLOCK = 2000
 MAX_ROWS = 5000
+# A longer order is charted by running sums, at a cost linear in its length.
 LONG_CHAIN = 64
+
+# Unit rows that are independent at this singular value can hide no equality.
+INDEPENDENCE_TOLERANCE = 1e-9
+# The search for hidden equalities magnifies the set by up to this factor, so a slack below about
+# its reciprocal, in the rules' own units, counts as none.
+MAX_MAGNIFICATION = 1e9
+# Favours the least magnification. At the largest it costs 0.01, against a gain of 1 for each row.
+MAGNIFICATION_COST = 1e-11
+# That search leaves each slack at 0 or at 1, and this tells them apart.
+HAS_SLACK = 0.5
+# An equality of unit length within this distance of the span of the others repeats them.
+RANK_TOLERANCE = 1e-10
+# A coefficient whose row of an orthonormal basis is shorter than this moves only by rounding.
+PINNED_TOLERANCE = 1e-13
+# Such a coefficient is put on a bound that it misses by at most this, in the rules' own units.
+SNAP_TOLERANCE = 1e-9
+# A matrix entry that is at most this share of the largest, all over the hull, is zero there.
+ZERO_ENTRY_TOLERANCE = 1e-12
+# A row that keeps at most this share of its length on the hull is constant there.
+CONSTANT_ROW_TOLERANCE = 1e-11
+# A cone solver's margin, in scaled units, shows an interior only well above its own tolerance.
+LEAST_CONIC_DEPTH = 1e-8
+
+
+class Group(NamedTuple):
+    """Coefficients that rules tie together, and those rules, renumbered to these ``columns``."""
+
+    columns: np.ndarray
+    rules: ConstraintSet
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +72,16 @@ class Block:
     h: np.ndarray
     curved: ConstraintSet
     interior: np.ndarray | None
+
+    @property
+    def is_curved(self) -> bool:
+        """Whether it has rules besides the linear ones."""
+        return bool(self.curved.curved)
+
+    @property
+    def is_cone(self) -> bool:
+        """Whether it is known to be unchanged by multiplying ``y`` by a positive number."""
+        return self.curved.is_cone and not self.h.any() and not self.origin.any()
 
     def contains(self, y: np.ndarray) -> np.ndarray:
         """Say whether each point is strictly inside."""
@@ -58,54 +103,65 @@ class Chain:
 
 def _with_implied_rows(rules: ConstraintSet) -> ConstraintSet:
     """Keep the convex rules, and write out the linear ones that hide in balls and cones."""
-    parts, kept, (lower, upper) = [], [], rules.box
+    lower, upper = rules.box
+    parts = []
+    kept = []
     for rule in rules.curved:
         if isinstance(rule, Ball) and ((lower >= 0) | (upper <= 0))[rule.columns].all():
+            # With every sign known, the sum of absolute values is linear.
             row = (rule.weights * np.where(lower >= 0, 1, -1))[None]
             parts.append(ConstraintSet.between(row, -np.inf, rule.radius, ["ball"], rule.label))
         elif rule.convex:
             kept.append(rule)
         if isinstance(rule, Semidefinite):
+            # A positive semidefinite matrix has a nonnegative diagonal.
             k = len(rule.constant)
-            diagonal, floor = rule.entries[:: k + 1], -np.diag(rule.constant)
+            diagonal = rule.entries[:: k + 1]
+            floor = -np.diag(rule.constant)
             parts.append(ConstraintSet.between(diagonal, floor, np.inf, ["cone"] * k, rule.label))
     return ConstraintSet.intersection([replace(rules, curved=tuple(kept)), *parts])
 
 
-def split(rules: ConstraintSet) -> tuple[ConstraintSet, list[tuple[np.ndarray, ConstraintSet]]]:
-    """Return the bounds on coefficients that stand alone, and each group with its rules."""
+def split(rules: ConstraintSet) -> tuple[ConstraintSet, list[Group]]:
+    """Return the bounds on coefficients that stand alone, and each group with its rules.
+
+    A group is a connected component of the graph that joins each rule to its coefficients.
+    """
     rules = _with_implied_rows(rules)
     marks = [np.isin(np.arange(rules.size), rule.columns) for rule in rules.curved]
     links = sparse.vstack([rules.A != 0, sparse.csr_array(np.reshape(marks, (-1, rules.size)))])
     m = links.shape[0]
-    labels = connected_components(sparse.block_array([[None, links], [links.T, None]]))[1]
-    widths = np.diff(links.tocsr().indptr)
-    tying = (widths > 1) | (np.arange(m) >= len(rules.b))
+    _, components = connected_components(sparse.block_array([[None, links], [links.T, None]]))
+    of_rule, of_column = components[:m], components[m:]
+    terms = np.diff(links.tocsr().indptr)
+    is_curved = np.arange(m) >= len(rules.b)
+    tying = (terms > 1) | is_curved
     groups = []
-    for label in np.unique(labels[:m][tying & (widths > 0)]):
-        columns = np.flatnonzero(labels[m:] == label)
-        groups.append(
-            (columns, rules.subset(np.flatnonzero(labels[:m] == label)).restrict(columns))
-        )
-    alone = ~np.isin(labels[:m], labels[:m][tying]) & (widths == 1)
+    for component in np.unique(of_rule[tying & (terms > 0)]):
+        columns = np.flatnonzero(of_column == component)
+        own = rules.subset(np.flatnonzero(of_rule == component))
+        groups.append(Group(columns, own.restrict(columns)))
+    alone = ~np.isin(of_rule, of_rule[tying]) & (terms == 1)
     return rules.subset(np.flatnonzero(alone)), groups
 
 
 def as_chain(columns: np.ndarray, rules: ConstraintSet) -> Chain | None:
     """Recognise a group whose rules are one order, with at most a bound at one end."""
-    k, widths = len(columns), np.diff(rules.A.indptr)
-    pairs = rules.A[np.flatnonzero(widths == 2)]
-    if rules.curved or rules.equal.any() or widths.max() > 2 or pairs.shape[0] != k - 1:
+    k = len(columns)
+    terms = np.diff(rules.A.indptr)
+    pairs = rules.A[np.flatnonzero(terms == 2)]
+    if rules.curved or rules.equal.any() or terms.max() > 2 or pairs.shape[0] != k - 1:
         return None
+    # Each pair must say c * x[i] - c * x[j] <= 0.
     data, index = pairs.data.reshape(-1, 2), pairs.indices.reshape(-1, 2)
-    if data.sum(1).any() or rules.b[widths == 2].any():
+    if data.sum(1).any() or rules.b[terms == 2].any():
         return None
-    following = dict(zip(index[data > 0], index[data < 0], strict=True))
-    order = list(set(range(k)) - set(following.values()))
-    if len(following) < k - 1 or len(order) != 1:
+    successor = dict(zip(index[data > 0], index[data < 0], strict=True))
+    order = list(set(range(k)) - set(successor.values()))
+    if len(successor) < k - 1 or len(order) != 1:
         return None
-    while order[-1] in following:
-        order.append(following[order[-1]])
+    while order[-1] in successor:
+        order.append(successor[order[-1]])
     lower, upper = (end[order] for end in rules.box)
     if np.isinf(upper).all() and (lower <= lower[0]).all():
         return Chain(columns[order], 1.0, lower[0])
@@ -115,33 +171,40 @@ def as_chain(columns: np.ndarray, rules: ConstraintSet) -> Chain | None:
 
 
 def _implied_equalities(A: sparse.csr_array, b: np.ndarray, equal: np.ndarray) -> np.ndarray:
-    """Mark the rows that no point of the set satisfies strictly, by one linear program."""
+    """Mark the rows that no point of the set satisfies strictly, by one linear program.
+
+    It maximises ``sum(slack)`` subject to ``A @ x + slack <= magnification * b`` and
+    ``0 <= slack <= 1``. Once the set is magnified enough, every row that can have slack has 1.
+    """
     m, k = A.shape
-    if equal.all() or (m <= k and np.linalg.matrix_rank(A.toarray(), 1e-9) == m):
+    if equal.all() or (m <= k and np.linalg.matrix_rank(A.toarray(), INDEPENDENCE_TOLERANCE) == m):
         return equal
-    # Over the cone of (x, size), every row that can have slack can have a slack of 1.
-    rows = sparse.hstack([A, sparse.csr_array(-b[:, None]), sparse.diags_array(1.0 * ~equal)])
-    bounds = [(None, None)] * k + [(1, 1e9)] + [(0, 1)] * m
-    cost = np.r_[np.zeros(k), 1e-11, -1.0 * ~equal]
+    slack_weights = (~equal).astype(float)
+    rows = sparse.hstack([A, sparse.csr_array(-b[:, None]), sparse.diags_array(slack_weights)])
+    bounds = [(None, None)] * k + [(1, MAX_MAGNIFICATION)] + [(0, 1)] * m
+    cost = np.r_[np.zeros(k), MAGNIFICATION_COST, -slack_weights]
     result = linear_program(cost, rows.tocsr(), np.zeros(m), equal, bounds=bounds, options={})
     if result.x is None:
         raise ValueError("The rules are too nearly contradictory to tell what room they leave.")
-    return equal | (result.x[k + 1 :] < 0.5)
+    slack = result.x[k + 1 :]
+    return equal | (slack < HAS_SLACK)
 
 
 def _hull(E: np.ndarray, f: np.ndarray, stretch: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the least solution of ``E @ (stretch * u) = f`` and an orthonormal null basis."""
+    """Return the least solution of ``E @ (stretch * u) = f`` and an orthonormal null basis.
+
+    Ranks are judged before stretching, where the rows are well scaled.
+    """
     if not len(E):
         return np.zeros(len(stretch)), np.eye(len(stretch))
     _, triangle, order = linalg.qr(E.T, mode="economic", pivoting=True)
-    rows = order[: (np.abs(np.diag(triangle)) > 1e-10).sum()]
+    rank = int((np.abs(np.diag(triangle)) > RANK_TOLERANCE).sum())
+    rows = order[:rank]
     Q, R = linalg.qr((E[rows] * stretch).T)
-    rank = len(rows)
-    basis = (
-        Q[:, rank:]
-        * (np.linalg.norm(Q[:, rank:] * stretch[:, None], axis=1) > 1e-13 * stretch)[:, None]
-    )
-    return Q[:, :rank] @ linalg.solve_triangular(R[:rank], f[rows], trans="T"), basis
+    origin = Q[:, :rank] @ linalg.solve_triangular(R[:rank], f[rows], trans="T")
+    basis = Q[:, rank:]
+    moves = np.linalg.norm(basis * stretch[:, None], axis=1) > PINNED_TOLERANCE * stretch
+    return origin, basis * moves[:, None]
 
 
 def _vanishing_rows(rules: ConstraintSet, origin: np.ndarray, basis: np.ndarray) -> ConstraintSet:
@@ -151,7 +214,7 @@ def _vanishing_rows(rules: ConstraintSet, origin: np.ndarray, basis: np.ndarray)
         if isinstance(rule, Semidefinite):
             k = len(rule.constant)
             size = np.abs(rule.entries @ basis).sum(1).reshape(k, k) + np.abs(rule.matrix(origin))
-            zero = size <= 1e-12 * size.max()
+            zero = size <= ZERO_ENTRY_TOLERANCE * size.max()
             flat = np.flatnonzero(np.diag(zero)[:, None] & ~zero)
             value = -rule.constant.ravel()[flat]
             names = ["cone"] * len(flat)
@@ -165,7 +228,7 @@ def _rows_on_hull(
     """Rewrite ``A @ x <= b`` as unit rows on ``y``, less those that ``y`` does not move."""
     G, h = A @ basis, b - A @ origin
     lengths = np.linalg.norm(G, axis=1)
-    live = lengths > 1e-11 * np.linalg.norm(A * stretch, axis=1)
+    live = lengths > CONSTANT_ROW_TOLERANCE * np.linalg.norm(A * stretch, axis=1)
     return G[live] / lengths[live, None], h[live] / lengths[live]
 
 
@@ -183,30 +246,45 @@ def check_size(rules: ConstraintSet) -> None:
     if faces > max(MAX_FACES, rules.size):
         # Most sets with too many faces show it before any linear program is spent on them.
         A, b = unit_rows(rules.A @ sparse.diags_array(rules.units), rules.b)
-        A, equal, ones = A.toarray(), rules.equal, np.ones(rules.size)
-        sure_faces(*_rows_on_hull(A[~equal], b[~equal], *_hull(A[equal], b[equal], ones), ones))
+        A = A.toarray()
+        equal = rules.equal
+        no_stretch = np.ones(rules.size)
+        origin, basis = _hull(A[equal], b[equal], no_stretch)
+        G, h = _rows_on_hull(A[~equal], b[~equal], origin, basis, no_stretch)
+        sure_faces(G, h)
 
 
 def make_block(columns: np.ndarray, rules: ConstraintSet, units: np.ndarray) -> Block:
-    """Remove a group's equalities, stated or hidden, and its redundant rows."""
-    own = rules.units
-    A, b = unit_rows(rules.A @ sparse.diags_array(own), rules.b)
+    """Remove a group's equalities, stated or hidden, and its redundant rows.
+
+    Tolerances apply in the rules' own units, which balance their numbers. The basis is orthonormal
+    in ``units``, the typical sizes of the coefficients.
+    """
+    own_units = rules.units
+    stretch = units / own_units
+    A, b = unit_rows(rules.A @ sparse.diags_array(own_units), rules.b)
     equal = _implied_equalities(A, b, rules.equal)
     A = A.toarray()
-    origin, basis = _hull(A[equal], b[equal], units / own)
+    origin, basis = _hull(A[equal], b[equal], stretch)
     origin, basis = origin * units, basis * units[:, None]
     if len(more := _vanishing_rows(rules, origin, basis)):
         return make_block(columns, rules & more, units)
-    lower, upper = rules.box
-    for end in (lower, upper):
-        pinned = ~basis.any(1) & (np.abs(origin - end) <= 1e-9 * own)
+    for end in rules.box:
+        pinned = ~basis.any(1) & (np.abs(origin - end) <= SNAP_TOLERANCE * own_units)
         origin[pinned] = end[pinned]
 
-    G, h = _rows_on_hull(A[~equal], b[~equal], origin / own, basis / own[:, None], units / own)
+    G, h = _rows_on_hull(
+        A[~equal], b[~equal], origin / own_units, basis / own_units[:, None], stretch
+    )
     keep = irredundant(G, h)
     G, h = G[keep], h[keep]
-    reduced = (r.on_hull(origin, basis) if isinstance(r, Semidefinite) else r for r in rules.curved)
-    curved = ConstraintSet.everything(len(columns), *(reduced if basis.size else ()))
+    reduced = []
+    if basis.size:  # a single point has no use for rules
+        reduced = [
+            rule.on_hull(origin, basis) if isinstance(rule, Semidefinite) else rule
+            for rule in rules.curved
+        ]
+    curved = ConstraintSet.everything(len(columns), *reduced)
     if not curved.curved:
         return Block(columns, origin, basis, G, h, curved, None)
     interior = _interior(rules, equal, curved, origin, basis, units)
@@ -222,12 +300,15 @@ def _interior(
     units: np.ndarray,
 ) -> np.ndarray:
     """Return a point of a curved block that has room in every direction of its hull."""
-    moving = np.abs(rules.A @ basis).sum(1) > 1e-11 * (abs(rules.A) @ units)
+    moving = np.abs(rules.A @ basis).sum(1) > CONSTANT_ROW_TOLERANCE * (abs(rules.A) @ units)
     rules = replace(rules, equal=equal, curved=curved.curved)
     rules = rules.subset(np.flatnonzero(np.r_[moving | equal, np.ones(len(curved), bool)]))
+    # A general function's margin is evaluated at the point, so any positive one can be trusted.
+    has_function = any(isinstance(rule, Nonlinear) for rule in curved.curved)
+    least_depth = 0 if has_function else LEAST_CONIC_DEPTH
     for scale in (units, rules.units):
         point, depth = deepest_point(rules.in_units(scale))
-        if depth > (0 if any(isinstance(r, Nonlinear) for r in curved.curved) else 1e-8):
+        if depth > least_depth:
             return (basis.T / units**2) @ (point * scale - origin)
     raise ValueError(
         f"Under {', '.join(curved.all_labels)} the set has no interior, so it has no density. "
