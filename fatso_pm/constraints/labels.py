@@ -27,7 +27,11 @@ class Shape(Enum):
 
 @dataclass(frozen=True)
 class Selection:
-    """An ordered list of quantities, each one row of ``matrix @ coefficients``."""
+    """An ordered list of quantities, each one row of ``matrix @ coefficients``.
+
+    A quantity is a coefficient, a spline's control point, or what one of a factor's ``levels``
+    adds to the fit. A reference level's row is zero.
+    """
 
     matrix: sparse.csr_array
     labels: list[str]
@@ -79,25 +83,42 @@ class TermView(Protocol):
 
 @dataclass(frozen=True)
 class Labels:
-    """Coefficient names. With ``intercept``, it is the last of them and positions skip it.
+    """What a model tells its rules.
 
-    ``predictions(data, offset, lower, upper)`` turns bounds on the mean response into linear rows.
+    Attributes
+    ----------
+    names
+        The labels of the coefficients.
+    intercept
+        Whether the last of them is the intercept, which positions skip.
+    terms
+        The formula's terms, under every name that a rule may use.
+    predictions
+        Called with ``(data, offset, lower, upper)``, it turns bounds on the mean response into a
+        matrix and bounds on its rows.
+    only_term
+        The name of a factor or a basis that is the whole model.
     """
 
     names: Sequence[str]
     intercept: bool = False
     terms: dict[str, TermView] = field(default_factory=dict)
     predictions: Callable[..., tuple] | None = None
-    only_term: str | None = None  # a factor or a basis that is the whole model
+    only_term: str | None = None
 
     @cached_property
     def index(self) -> dict[str, int]:
         """Map each name to its position."""
         return {name: j for j, name in enumerate(self.names)}
 
+    @property
+    def _slopes(self) -> int:
+        """The number of coefficients besides the intercept."""
+        return len(self.names) - 1 if self.intercept else len(self.names)
+
     def find(self, item: Any) -> int:
         """Return the position of a label or a position."""
-        p = len(self.names) - self.intercept
+        p = self._slopes
         if isinstance(item, bool | np.bool_):
             raise TypeError("Select coefficients by label or position, not by a boolean mask.")
         if isinstance(item, Integral):
@@ -143,7 +164,7 @@ class Labels:
     def select(self, of: Any) -> Selection:
         """Resolve the ``of`` argument of a rule."""
         if of is None:
-            return self.columns(range(len(self.names) - self.intercept))
+            return self.columns(range(self._slopes))
         items = self._items(of)
         if not any(map(self._is_term, items)):
             chosen = self.columns([self.find(item) for item in items])
@@ -164,6 +185,7 @@ class Labels:
             of = self.only_term
         items = [] if of is None else self._items(of)
         terms = [self.terms[item] for item in items if self._is_term(item)]
+        # Even for bounds, which do not use the curves, each term gets the chance to refuse.
         curves = [curve for term in terms for curve in term.curves(shape)]
         if not terms or shape is Shape.BOUNDS:
             return [self.select(of)]
@@ -185,7 +207,10 @@ class Labels:
 
     def rows(self, forms: Sequence[Form]) -> tuple[sparse.csr_array, np.ndarray]:
         """Turn parsed linear forms into a matrix and a vector of constants."""
-        terms = [[(self.find(k), v) for k, v in f.items() if k is not None] for f in forms]
+        terms = [
+            [(self.find(label), value) for label, value in form.items() if label is not None]
+            for form in forms
+        ]
         matrix = sparse.csr_array(
             (
                 np.array([value for row in terms for _, value in row], dtype=float),

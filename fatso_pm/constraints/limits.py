@@ -19,6 +19,7 @@ def labelled(values: Any) -> Any:
 
 def read_ends(lower: Any, upper: Any) -> tuple[Any, Any]:
     """Check a lower and an upper bound, of which one may be None."""
+    # PyTensor's variables have an owner, and so has a Series with that label.
     if any(hasattr(end, "owner") and not isinstance(end, pd.Series) for end in (lower, upper)):
         raise TypeError("Bounds must be fixed numbers, not pm.Data or random variables.")
     low = labelled(-np.inf if lower is None else lower)
@@ -51,10 +52,10 @@ def by_label(text: str, values: Any, chosen: Selection, unlisted: float | None =
 
 def by_row(table: Any, *ends: Any) -> list[np.ndarray]:
     """Put bounds in a Series in the order of a frame's rows."""
-    index = table.index if isinstance(table, pd.DataFrame) else None
+    if not isinstance(table, pd.DataFrame):
+        return [floats(end) for end in ends]
     return [
-        floats(end if index is None or not isinstance(end, pd.Series) else _aligned(end, index))
-        for end in ends
+        floats(_aligned(end, table.index) if isinstance(end, pd.Series) else end) for end in ends
     ]
 
 

@@ -1,11 +1,23 @@
-"""Parse linear relations such as ``"0 <= 2*a <= b + 1"``. Nothing is evaluated as code."""
+"""Parse linear relations such as ``"0 <= 2*a <= b + 1"``. Nothing is evaluated as code.
+
+The grammar, of which `_Parser` has a method for each of the last three lines::
+
+    relations = sum relation sum {relation sum}
+    sum       = product {("+" | "-") product}
+    product   = factor {("*" | "/") factor}
+    factor    = number | label | ("+" | "-") factor | "(" sum ")"
+"""
 
 import math
 import re
 from typing import NamedTuple
 
+# The characters in a rule, which bound the work, and its nesting, which stays well within
+# Python's recursion limit.
 MAX_LENGTH = 100_000
 MAX_DEPTH = 50
+# The characters of a rule that an error quotes.
+MAX_QUOTED = 80
 
 # A linear form: label -> coefficient, with the constant under None.
 Form = dict[str | None, float]
@@ -33,13 +45,29 @@ class Relation(NamedTuple):
     text: str
 
 
+class _Token(NamedTuple):
+    """A match of `_TOKEN`, whose group names the ``kind``, or the "end" of the rule."""
+
+    kind: str
+    text: str
+    start: int
+
+
+def shortened(text: str, most: int) -> str:
+    """Return at most ``most`` characters, which end in dots if any were cut."""
+    return text if len(text) <= most else text[: most - len("...")] + "..."
+
+
 def _add(total: Form, other: Form, factor: float) -> Form:
+    """Add ``factor * other`` to ``total``, in place, and return it."""
     for label, value in other.items():
         total[label] = total.get(label, 0.0) + factor * value
     return total
 
 
 class _Parser:
+    """Reads linear forms by recursive descent. ``depth`` counts the signs and brackets around."""
+
     def __init__(self, text: str) -> None:
         if len(text) > MAX_LENGTH:
             raise ValueError(
@@ -48,21 +76,22 @@ class _Parser:
             )
         self.text = text
         self.tokens = [
-            (str(match.lastgroup), match.group().replace("−", "-"), match.start())
+            _Token(str(match.lastgroup), match.group().replace("−", "-"), match.start())
             for match in _TOKEN.finditer(text)
-        ] + [("end", "", len(text))]
+        ] + [_Token("end", "", len(text))]
         self.position = 0
 
     @property
-    def next(self) -> tuple[str, str, int]:
+    def next(self) -> _Token:
         return self.tokens[self.position]
 
     def take(self) -> str:
+        text = self.next.text
         self.position += 1
-        return self.tokens[self.position - 1][1]
+        return text
 
     def fail(self, reason: str) -> ValueError:
-        shown = self.text if len(self.text) <= 80 else self.text[:77] + "..."
+        shown = shortened(self.text, MAX_QUOTED)
         return ValueError(f"Cannot read the rule {shown!r}: {reason}.")
 
     def unexpected(self, expected: str) -> ValueError:
@@ -75,7 +104,7 @@ class _Parser:
 
     def sum(self, depth: int) -> Form:
         total = self.product(depth)
-        while self.next[1] in ("+", "-"):
+        while self.next.text in ("+", "-"):
             sign = 1.0 if self.take() == "+" else -1.0
             _add(total, self.product(depth), sign)
         if not all(map(math.isfinite, total.values())):
@@ -84,10 +113,11 @@ class _Parser:
 
     def product(self, depth: int) -> Form:
         left = self.factor(depth)
-        while self.next[1] in ("*", "/"):
-            operator, right = self.take(), self.factor(depth)
+        while self.next.text in ("*", "/"):
+            operator = self.take()
+            right = self.factor(depth)
             if operator == "*" and set(left) == {None}:
-                left, right = right, left
+                left, right = right, left  # the number goes on the right
             if set(right) != {None}:
                 raise self.fail("it is not linear. Use constraints.nonlinear")
             if operator == "/" and right[None] == 0:
@@ -111,7 +141,7 @@ class _Parser:
             raise self.unexpected("a label or a number")
         self.take()
         inner = self.sum(depth + 1)
-        if self.next[1] != ")":
+        if self.next.text != ")":
             raise self.unexpected("')'")
         self.take()
         return inner
@@ -121,7 +151,7 @@ def parse_expression(text: str) -> Form:
     """Parse one linear expression."""
     parser = _Parser(text)
     form = parser.sum(0)
-    if parser.next[0] != "end":
+    if parser.next.kind != "end":
         raise parser.unexpected("the end")
     return form
 
@@ -129,17 +159,20 @@ def parse_expression(text: str) -> Form:
 def parse_relations(text: str) -> list[Relation]:
     """Parse a chain of comparisons into one relation for each link."""
     parser = _Parser(text)
-    start, left = parser.next[2], parser.sum(0)
+    start = parser.next.start
+    left = parser.sum(0)
     relations: list[Relation] = []
-    while parser.next[0] != "end" or not relations:
-        if parser.next[0] != "relation":
+    while parser.next.kind != "end" or not relations:
+        if parser.next.kind != "relation":
             raise parser.unexpected("<=, >= or ==")
         operator = _RELATIONS[parser.take()]
-        right_start, right = parser.next[2], parser.sum(0)
+        right_start = parser.next.start
+        right = parser.sum(0)
         small, large = (right, left) if operator == ">=" else (left, right)
         form = _add(dict(small), large, -1.0)
         if set(form) == {None}:
             raise parser.fail("it compares two numbers. Labels that are numbers go in backticks")
-        relations.append(Relation(form, operator == "==", text[start : parser.next[2]].strip()))
-        start, left = right_start, right
+        relations.append(Relation(form, operator == "==", text[start : parser.next.start].strip()))
+        start = right_start
+        left = right
     return relations

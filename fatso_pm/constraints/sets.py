@@ -11,7 +11,15 @@ from scipy.sparse.linalg import lsqr
 
 from fatso_pm.constraints.curved import Ball, Curved, Nonlinear, Semidefinite, apply
 
+# A point may break a rule by this share of the size of the rule's terms. That is far above the
+# rounding in a transform or a solver, and far below anything that a user could mean.
 TOLERANCE = 1e-9
+# Keeps 0 / 0 out of a relative margin, and changes no size that means anything.
+LEAST_SIZE = 1e-300
+# An entry this many binary digits below its row's largest, about 1e-14 of it, is rounding residue.
+RESIDUE_BITS = 46
+# Units are rounded to powers of 2, so the least-squares fit behind them need not converge.
+MAX_BALANCING_STEPS = 200
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,14 +55,15 @@ class ConstraintSet:
         matrix.eliminate_zeros()
         lower, upper = (np.broadcast_to(end, len(names)).astype(float) for end in (lower, upper))
         same = lower == upper
-        below, above = np.flatnonzero((lower > -np.inf) & ~same), np.flatnonzero(upper < np.inf)
+        below = np.flatnonzero((lower > -np.inf) & ~same)
+        above = np.flatnonzero(upper < np.inf)
         labels = [f"{names[i]} >= {lower[i]:.12g}" for i in below.tolist()]
         labels += [
             f"{names[i]} {'==' if same[i] else '<='} {upper[i]:.12g}" for i in above.tolist()
         ]
         return cls(
             sparse.vstack([-matrix[below], matrix[above]], format="csr"),
-            np.concatenate([-lower[below], upper[above]]) + 0.0,
+            np.concatenate([-lower[below], upper[above]]) + 0.0,  # turns -0.0 into 0.0
             np.concatenate([np.zeros(len(below), bool), same[above]]),
             labels,
             [source] * len(labels),
@@ -92,6 +101,7 @@ class ConstraintSet:
 
     @property
     def convex(self) -> bool:
+        """Whether every rule is convex, taking the user's word for a nonlinear function."""
         return all(rule.convex for rule in self.curved)
 
     @property
@@ -119,21 +129,29 @@ class ConstraintSet:
         """The lower and upper bounds that rows on single coefficients give."""
         lower, upper = np.full(self.size, -np.inf), np.full(self.size, np.inf)
         rows = np.flatnonzero(np.diff(self.A.indptr) == 1)
-        columns, slope = self.A.indices[self.A.indptr[rows]], self.A.data[self.A.indptr[rows]]
-        ends, equal = self.b[rows] / slope + 0.0, self.equal[rows]
-        np.maximum.at(lower, columns[(slope < 0) | equal], ends[(slope < 0) | equal])
-        np.minimum.at(upper, columns[(slope > 0) | equal], ends[(slope > 0) | equal])
+        entries = self.A.indptr[rows]
+        columns = self.A.indices[entries]
+        slope = self.A.data[entries]
+        ends = self.b[rows] / slope + 0.0  # turns -0.0 into 0.0
+        is_lower = (slope < 0) | self.equal[rows]
+        is_upper = (slope > 0) | self.equal[rows]
+        np.maximum.at(lower, columns[is_lower], ends[is_lower])
+        np.minimum.at(upper, columns[is_upper], ends[is_upper])
         return lower, upper
 
     @cached_property
     def units(self) -> np.ndarray:
-        """A scale for each coefficient that brings the numbers in the rules close to 1."""
+        """A scale for each coefficient that brings the numbers in the rules close to 1.
+
+        Each is a power of 2, so that scaling by it rounds nothing.
+        """
         blocks = [sparse.hstack([self.A, sparse.csr_array(self.b[:, None])])]
         for rule in self.curved:
             if isinstance(rule, Ball):
                 blocks.append(sparse.csr_array(np.append(rule.weights, rule.radius)[None]))
         entries = sparse.vstack(blocks, format="coo")
-        m, k = entries.shape[0], entries.nnz
+        m = entries.shape[0]
+        k = entries.nnz
         if not k:
             return np.ones(self.size)
         # Least squares on log|entry| + log(row scale) + log(unit), the constants' unit being 1.
@@ -145,12 +163,14 @@ class ConstraintSet:
         # Rounding residue, such as 1e-17 where 0 was meant, must not set the scale.
         largest = np.full(m, -np.inf)
         np.maximum.at(largest, entries.row, logs)
-        real = (logs > largest[entries.row] - 46) | (entries.col == self.size)
-        return 2.0 ** np.round(lsqr(design[real], -logs[real], iter_lim=200)[0][m:])
+        meant = (logs > largest[entries.row] - RESIDUE_BITS) | (entries.col == self.size)
+        log_scales, *_ = lsqr(design[meant], -logs[meant], iter_lim=MAX_BALANCING_STEPS)
+        return 2.0 ** np.round(log_scales[m:])
 
     def subset(self, items: Sequence[int] | np.ndarray) -> "ConstraintSet":
         """Keep the given rules, numbered as in `all_labels`."""
-        items, m = np.asarray(items, dtype=int), len(self.b)
+        items = np.asarray(items, dtype=int)
+        m = len(self.b)
         rows = items[items < m]
         return ConstraintSet(
             self.A[rows],
@@ -191,7 +211,7 @@ class ConstraintSet:
             size = rule.magnitude(x if isinstance(rule, Nonlinear) else reach)
             sizes.append(np.broadcast_to(size, x.shape[:-1])[..., None])
         with np.errstate(over="ignore"):
-            return self.margins(x) / np.maximum(np.concatenate(sizes, -1), 1e-300)
+            return self.margins(x) / np.maximum(np.concatenate(sizes, -1), LEAST_SIZE)
 
     def contains(self, x: np.ndarray, floor: Any = 0.0) -> np.ndarray:
         """Say whether each point along the last axis satisfies every rule, to `TOLERANCE`."""
