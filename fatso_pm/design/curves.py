@@ -3,6 +3,8 @@
 Every value that a factor, a spline or an indicator can take is a weighted average of a few
 corners: its levels, its control points, or 0 and 1. The fit is linear in each predictor's columns.
 So a shape in one predictor holds everywhere if it holds at each combination of the others' corners.
+
+See docs/mathematics.md, "Shapes".
 """
 
 import itertools
@@ -16,15 +18,16 @@ from fatso_pm.design.predictors import Factor, Numeric, Predictor, Spline
 from fatso_pm.design.terms import Block, Term
 from fatso_pm.errors import listing
 
+# Each combination of corners is a curve with rows of its own, and they multiply quickly.
 MAX_CURVES = 2000
 # The highest degree at which a polynomial that continues the spline keeps the shape.
-_EXTENDS = {Shape.BOUNDS: 0, Shape.ORDER: 1, Shape.CURVATURE: 2}
+_MAX_EXTENDED_DEGREE = {Shape.BOUNDS: 0, Shape.ORDER: 1, Shape.CURVATURE: 2}
 
 
 def _corners(predictor: Predictor, reduced: bool) -> sparse.csr_array:
     """Return the predictor's columns at each of its corners."""
     if isinstance(predictor, Factor):
-        return predictor.codings[reduced]
+        return predictor.coding(reduced)
     if isinstance(predictor, Spline):
         points = sparse.eye_array(predictor.size, format="csr")
         return points[:, 1:] if reduced or not predictor.first_column else points
@@ -48,6 +51,27 @@ def _at_corners(block: Block, chosen: dict[Predictor, int]) -> sparse.csr_array:
     return product
 
 
+def _curve_labels(
+    matrix: sparse.csr_array, axis: Predictor, terms: list[Term], chosen: dict[Predictor, int]
+) -> list[str]:
+    """Label each corner of ``axis``: as a coefficient if it is just that, or else by its place."""
+    column_labels = {
+        j: label for term in terms for j, label in zip(term.columns, term.labels, strict=True)
+    }
+    where = ", ".join(f"{p.name}[{_corner_names(p)[i]}]" for p, i in chosen.items())
+    labels = []
+    for i, name in enumerate(_corner_names(axis)):
+        entries = slice(matrix.indptr[i], matrix.indptr[i + 1])
+        if chosen:
+            labels.append(f"{axis.name}[{name}] at {where}")
+        elif list(matrix.data[entries]) == [1]:
+            (column,) = matrix.indices[entries]
+            labels.append(column_labels[column])
+        else:
+            labels.append(f"{axis.name}[{name}]")
+    return labels
+
+
 def _why_not(predictor: Predictor, shape: Shape) -> str | None:
     """Say why a shape at a predictor's corners need not hold between and beyond them."""
     name = repr(predictor.name)
@@ -59,12 +83,12 @@ def _why_not(predictor: Predictor, shape: Shape) -> str | None:
         return (
             f"{name} can jump. Use a degree of 1 or more, and repeat no knot more often than that"
         )
-    holds = {
+    survives_extrapolation = {
         "clip": shape is not Shape.CURVATURE,
         "zero": False,
-        "extend": predictor.degree <= _EXTENDS[shape],
+        "extend": predictor.degree <= _MAX_EXTENDED_DEGREE[shape],
     }
-    if holds.get(predictor.extrapolation, True):
+    if survives_extrapolation.get(predictor.extrapolation, True):
         return None
     return (
         f"past its bounds, {name} would lose it. In place of the extrapolation, give bs a "
@@ -74,7 +98,10 @@ def _why_not(predictor: Predictor, shape: Shape) -> str | None:
 
 @dataclass(frozen=True, eq=False)
 class _View:
-    """A term, or a predictor that occurs in interactions only, among the model's ``terms``."""
+    """A term, or a predictor that occurs in interactions only, among the model's ``terms``.
+
+    It is the `TermView` that rules see. ``size`` is the number of the model's coefficients.
+    """
 
     name: str
     predictors: tuple[Predictor, ...]
@@ -90,8 +117,7 @@ class _View:
 
     def _curve(self, axis: Predictor, terms: list[Term], chosen: dict[Predictor, int]) -> Selection:
         """Return what the terms add to the fit at each corner of ``axis``, the others chosen."""
-        names = _corner_names(axis)
-        matrix = sparse.csr_array((len(names), self.size))
+        matrix = sparse.csr_array((len(_corner_names(axis)), self.size))
         for term in terms:
             start = term.columns.start
             for block in term.blocks:
@@ -99,15 +125,7 @@ class _View:
                 if axis in block.predictors:
                     matrix += rows @ sparse.eye_array(rows.shape[1], self.size, k=start)
                 start += rows.shape[1]
-        columns = {j: label for t in terms for j, label in zip(t.columns, t.labels, strict=True)}
-        where = ", ".join(f"{p.name}[{_corner_names(p)[i]}]" for p, i in chosen.items())
-        labels = []
-        for i, name in enumerate(names):
-            entries = slice(*matrix.indptr[i : i + 2])
-            if list(matrix.data[entries]) == [1] and not chosen:
-                labels.append(columns[matrix.indices[entries][0]])
-            else:
-                labels.append(f"{axis.name}[{name}]" + (f" at {where}" if where else ""))
+        labels = _curve_labels(matrix, axis, terms, chosen)
         assert isinstance(axis, Factor | Spline)
         if isinstance(axis, Spline):
             return Selection(matrix, labels, at=axis.positions, spline=True)
@@ -115,6 +133,7 @@ class _View:
         return Selection(matrix, labels, axis.levels, undeclared, axis.positions)
 
     def selection(self) -> Selection:
+        """Return the term's levels, its control points, or else its coefficients."""
         term = self.term
         if term is None:
             inside = [t.name for t in self.terms if self.predictors[0] in t.predictors]
@@ -138,21 +157,15 @@ class _View:
                 raise self._refuse(Shape.BOUNDS, "its contrasts have both signs. Use treatments")
 
     def _axis(self, shape: Shape) -> Predictor:
+        """Return the predictor along which the shape runs: the only one, or the only spline."""
         splines = [p for p in self.predictors if isinstance(p, Spline)]
         if len(self.predictors) > 1 and len(splines) != 1:
             names = listing(p.name for p in self.predictors)
             raise self._refuse(shape, f"it could run along any of {names}. Name one of them")
         return (splines or self.predictors)[0]
 
-    def curves(self, shape: Shape) -> list[Selection]:
-        if shape is Shape.BOUNDS:
-            chosen = self.selection()
-            self._require_bounds()
-            return [chosen]
-        axis = self._axis(shape)
-        if reason := _why_not(axis, shape):
-            raise self._refuse(shape, reason)
-        others = {p: None for term in self.terms for p in term.predictors if p is not axis}
+    def _require_sole_reader(self, axis: Predictor, others: list[Predictor], shape: Shape) -> None:
+        """Refuse a shape if ``axis`` cannot change without other predictors changing too."""
         read = axis.expression.columns.keys()
         rivals = [p for p in others if read & p.expression.columns.keys()]
         if read and read <= {name for p in rivals for name in p.expression.columns}:
@@ -161,17 +174,34 @@ class _View:
                 f"{listing(read)} also enters through {listing(p.name for p in rivals)}. Leave "
                 "that out, or compute it as a column of its own",
             )
+
+    def _require_corners(self, partner: Predictor, shape: Shape) -> None:
+        """Refuse an interaction with a predictor that need not be an average of its corners."""
+        if isinstance(partner, Spline) and (reason := _why_not(partner, Shape.BOUNDS)):
+            raise self._refuse(shape, reason)
+        if not isinstance(partner, Factor | Spline) and not partner.indicator:
+            raise self._refuse(
+                shape,
+                f"it changes without limit with {partner.name!r}. Write that as a factor, or "
+                "as bs(..., degree=1), which is a line over the range of the data",
+            )
+
+    def curves(self, shape: Shape) -> list[Selection]:
+        """Return a sequence for each combination of the corners of the interacting predictors."""
+        if shape is Shape.BOUNDS:
+            chosen = self.selection()
+            self._require_bounds()
+            return [chosen]
+        axis = self._axis(shape)
+        if reason := _why_not(axis, shape):
+            raise self._refuse(shape, reason)
+        predictors = dict.fromkeys(p for term in self.terms for p in term.predictors)
+        others = [p for p in predictors if p is not axis]
+        self._require_sole_reader(axis, others, shape)
         terms = [term for term in self.terms if axis in term.predictors]
         partners = [p for p in others if any(p in term.predictors for term in terms)]
         for partner in partners:
-            if isinstance(partner, Spline) and (reason := _why_not(partner, Shape.BOUNDS)):
-                raise self._refuse(shape, reason)
-            if not isinstance(partner, Factor | Spline) and not partner.indicator:
-                raise self._refuse(
-                    shape,
-                    f"it changes without limit with {partner.name!r}. Write that as a factor, or "
-                    "as bs(..., degree=1), which is a line over the range of the data",
-                )
+            self._require_corners(partner, shape)
         sizes = [len(_corner_names(partner)) for partner in partners]
         if math.prod(sizes) > MAX_CURVES:
             limit = f"it has {math.prod(sizes):,} curves, and the limit is {MAX_CURVES:,}"
@@ -197,7 +227,8 @@ def term_views(terms: list[Term], size: int) -> dict[str, TermView]:
     by_column: dict[str, list[_View]] = {}
     for view in views.values():
         first = view.predictors[0]
-        if len(view.predictors) == 1 == len(first.expression.columns) and isinstance(first, Factor):
+        is_factor = len(view.predictors) == 1 and isinstance(first, Factor)
+        if is_factor and len(first.expression.columns) == 1:
             (column,) = first.expression.columns
             by_column.setdefault(column, []).append(view)
     taken = {*views, *(label for term in terms for label in term.labels)}

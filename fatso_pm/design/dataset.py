@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 
 # Knots and means are those of a table's long form. A longer one is thinned to about this length.
 MAX_LONG_FORM = 10**6
-STATUS_CODES = 3  # such as censored, transplanted and dead
+# A column with more values than this (censored, transplanted, dead) is not a recoded event.
+STATUS_CODES = 3
+# A covariance may be asymmetric by this much in correlation, as after printing to several digits.
+SYMMETRY_TOLERANCE = 1e-6
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class ArrayEncoder:
     names: list[str]
 
     def encode(self, data: Any) -> Any:
+        """Return the design matrix for new rows."""
         if _is_frame(data):
             frame = as_frame(data)
             if absent := [name for name in self.names if name not in frame.columns]:
@@ -41,9 +45,24 @@ class ArrayEncoder:
 
 @dataclass(frozen=True)
 class Dataset:
-    """Complete rows of predictors ``X``, a response ``y``, and ``extras`` such as weights.
+    """The complete rows of a regression's data.
 
-    ``X`` may be the caller's own array. ``kept`` marks these rows among those given.
+    Attributes
+    ----------
+    X, y
+        The predictors, without an intercept, and the response. ``X`` may be the caller's own array.
+    extras
+        Other columns by their role, such as "weights".
+    encoder
+        Has the ``names`` of the columns of ``X``, and can ``encode`` new data in the same way.
+    intercept
+        Whether an intercept was asked for.
+    kept
+        Marks these rows among those given.
+    terms
+        The formula's terms, if there was one.
+    index
+        The index of all the rows given, if they came in a frame.
     """
 
     X: Any
@@ -61,6 +80,7 @@ def _is_frame(data: Any) -> bool:
 
 
 def _as_matrix(X: Any) -> Any:
+    """Return a numeric array, or a CSR or CSC matrix, without a copy where that is possible."""
     if sparse.issparse(X):
         return X if X.format in ("csr", "csc") else X.tocsc()
     if _is_frame(X):
@@ -78,6 +98,7 @@ def _as_matrix(X: Any) -> Any:
 
 def _flawed(X: Any, names: list[str], test: Any) -> dict[str, np.ndarray]:
     """Mark, for each column that has any, the rows whose value passes ``test``."""
+    # One product finds the columns worth a look, with no mask as large as X.
     with np.errstate(invalid="ignore", over="ignore"):
         suspects = np.flatnonzero(~np.isfinite(np.ones(X.shape[0]) @ X))
     block = X[:, suspects].toarray() if sparse.issparse(X) else X[:, suspects]
@@ -97,6 +118,7 @@ def _select(columns: dict[str, pd.Series], keep: np.ndarray) -> dict[str, pd.Ser
 
 
 def _absent(columns: dict[str, pd.Series]) -> dict[str, np.ndarray]:
+    """Mark the missing rows of each column."""
     return {name: np.asarray(pd.isna(column.array)) for name, column in columns.items()}
 
 
@@ -106,7 +128,8 @@ def _own_columns(frame: pd.DataFrame, value: Any, recoded: bool = False) -> list
         return [value] if value in frame else []
     if not isinstance(value, pd.Series) or (name := str(value.name)) not in frame:
         return []
-    column, values = plain(frame[name]), vector(name, value, frame, frame.index)
+    column = plain(frame[name])
+    values = vector(name, value, frame, frame.index)
     pairs = pd.DataFrame({"column": column.array, "value": values.array}).drop_duplicates()
     recodes = recoded and len(pairs) <= STATUS_CODES and pairs["column"].is_unique
     return [name] if recodes or pairs["column"].equals(pairs["value"]) else []
@@ -118,10 +141,8 @@ def _outcomes(frame: pd.DataFrame, extras: dict[str, Any], response: list[str]) 
         return [name for name in frame if np.array_equal(frame[name], event)]
     if "trials" not in extras or len(response) != 1 or response[0] not in frame:
         return _own_columns(frame, event, recoded=True)
-    trials, successes = (
-        vector("trials", extras["trials"], frame, frame.index),
-        plain(frame[response[0]]),
-    )
+    trials = vector("trials", extras["trials"], frame, frame.index)
+    successes = plain(frame[response[0]])
     if trials.dtype != float or successes.dtype != float or not successes.any():
         return []
     failures = trials.to_numpy() - successes.to_numpy()
@@ -133,7 +154,7 @@ def _copies(columns: dict[str, pd.Series]) -> np.ndarray | None:
     """Return how often each row stands in the long form, or None if each does once."""
     given = [numeric(role, columns[role]) for role in ("weights", "trials") if role in columns]
     whole = [v for v in given if np.isfinite(v).all() and (v > 0).all() and (v % 1 == 0).all()]
-    copies = np.prod(whole, axis=0)
+    copies = np.prod(whole, axis=0)  # 1 if there are none
     if (copies == 1).all():
         return None
     return np.ceil(copies * min(1, MAX_LONG_FORM / copies.sum())).astype(int)
@@ -165,6 +186,7 @@ def from_formula(
 
 
 def _names(names: Any, own: Any, p: int) -> list[str]:
+    """Return ``p`` labels: the ``names`` given, or the data's ``own``, or x0, x1 and so on."""
     if names is None and own is None:
         return [f"x{j}" for j in range(p)]
     names = own if names is None else names
@@ -187,7 +209,8 @@ def from_arrays(
             raise ValueError(
                 f"The response cannot be a predictor too: drop {listing(copies)} from X."
             )
-    own, X = getattr(X, "columns", None), _as_matrix(X)
+    own = getattr(X, "columns", None)
+    X = _as_matrix(X)
     names = _names(names, own, X.shape[1])
     if intercept and INTERCEPT in names:
         raise ValueError(f"X has a column {INTERCEPT!r}: drop it, or pass intercept=False.")
@@ -199,12 +222,17 @@ def from_arrays(
     keep = complete_rows(absent, index, one_of("missing", missing, ["raise", "drop"]))
     columns = _select(columns, keep)
     y = columns.pop("y").rename("y")
-    X, own_index = X if keep.all() else X[keep], None if frame is None else index
+    if not keep.all():
+        X = X[keep]
+    own_index = None if frame is None else index
     return Dataset(X, y, columns, ArrayEncoder(names), intercept, keep, index=own_index)
 
 
 def from_estimate(coef: Any, cov: Any, names: Any) -> Dataset:
-    """Write ``(b - coef)' inv(cov) (b - coef) / 2`` as least squares with unit noise."""
+    """Write ``(b - coef)' inv(cov) (b - coef) / 2`` as least squares with unit noise.
+
+    With ``cov = L L'``, the design is ``X = inv(L)`` and the response is ``X @ coef``.
+    """
     coef = pd.Series(coef) if isinstance(coef, Mapping) else coef
     own: Any = coef.index if isinstance(coef, pd.Series) else getattr(cov, "columns", None)
     if isinstance(coef, pd.Series) and isinstance(cov, pd.DataFrame):
@@ -217,13 +245,13 @@ def from_estimate(coef: Any, cov: Any, names: Any) -> Dataset:
         raise ValueError(f"cov must be square and match coef; got {cov.shape} and {coef.shape}.")
     if not (np.isfinite(coef).all() and np.isfinite(cov).all()):
         raise ValueError("coef and cov must have no missing or infinite values.")
-    if (np.abs(cov - cov.T) > 1e-6 * np.sqrt(np.abs(np.outer(np.diag(cov), np.diag(cov))))).any():
+    sd_products = np.sqrt(np.abs(np.outer(np.diag(cov), np.diag(cov))))
+    if (np.abs(cov - cov.T) > SYMMETRY_TOLERANCE * sd_products).any():
         raise ValueError("cov must be symmetric.")
     try:
         X = linalg.solve_triangular(linalg.cholesky(cov, lower=True), np.eye(len(cov)), lower=True)
     except linalg.LinAlgError:
         raise ValueError("cov must be positive definite.") from None
     encoder = ArrayEncoder(_names(names, own, len(coef)))
-    return Dataset(
-        X, pd.Series(X @ coef, name="estimate"), {}, encoder, False, np.ones(len(X), bool)
-    )
+    y = pd.Series(X @ coef, name="estimate")
+    return Dataset(X, y, extras={}, encoder=encoder, intercept=False, kept=np.ones(len(X), bool))

@@ -21,7 +21,8 @@ from fatso_pm.errors import OWN_MODEL, unknown
 
 # formulaic takes a column called 1 for the intercept, so such a name is marked while it is parsed.
 NUMBER_MARK = "\N{WORD JOINER}"
-_QUOTED = re.compile(r"""('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|`([^`]+)`""")
+# Either a string literal, which must be left alone, or a name in backticks.
+_QUOTED = re.compile(r"""(?P<string>'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|`(?P<name>[^`]+)`""")
 _CONTAINERS = np.ndarray | pd.Series | pd.Index | list
 
 # What other packages' formulas have, and the way to it here.
@@ -67,11 +68,27 @@ def unmarked(text: str) -> str:
     return text.replace(NUMBER_MARK, "")
 
 
+def _without_backticks(text: str) -> str:
+    """Make valid Python, by writing each name in backticks as formulaic's ``Q("name")``."""
+    return _QUOTED.sub(lambda match: match["string"] or f" Q({match['name']!r})", text).strip()
+
+
 class _Resolver(ast.NodeTransformer):
-    """Gives each column a name of its own in the code, and collects the caller's values."""
+    """Gives each column a name of its own in the code, and collects the caller's values.
+
+    Attributes
+    ----------
+    called, owners
+        The nodes that are called, and those whose attributes are read.
+    bound
+        The names that a comprehension or a lambda defines.
+    aliases, constants
+        The results: the name in the code of each column, and the caller's values by name.
+    """
 
     def __init__(self, tree: ast.AST, frame: pd.DataFrame, scope: Mapping[str, Any]) -> None:
-        self.frame, self.scope = frame, scope
+        self.frame = frame
+        self.scope = scope
         nodes = list(ast.walk(tree))
         self.names = {node.id for node in nodes if isinstance(node, ast.Name)}
         self.called = {node.func for node in nodes if isinstance(node, ast.Call)}
@@ -81,6 +98,7 @@ class _Resolver(ast.NodeTransformer):
         self.constants: dict[str, Any] = {}
 
     def _column(self, name: str) -> ast.Name:
+        """Return the node that stands for a column: an identifier that nothing else uses."""
         if name not in self.frame and not is_row_vector(self.scope.get(name), len(self.frame)):
             raise unknown("column", name, self.frame.columns)
         if name not in self.aliases:
@@ -93,7 +111,8 @@ class _Resolver(ast.NodeTransformer):
         return ast.Name(self.aliases[name], ast.Load())
 
     def visit_Lambda(self, node: ast.Lambda) -> ast.AST:  # noqa: N802
-        outer, self.bound = self.bound, self.bound | {argument.arg for argument in node.args.args}
+        outer = self.bound
+        self.bound = outer | {argument.arg for argument in node.args.args}
         self.generic_visit(node)
         self.bound = outer
         return node
@@ -104,7 +123,10 @@ class _Resolver(ast.NodeTransformer):
         return self.generic_visit(node)
 
     def visit_Name(self, node: ast.Name) -> ast.AST:  # noqa: N802
-        name, value, called = node.id, self.scope.get(node.id), node in self.called
+        """Look a name up in the data, the formula's functions, the caller's scope and builtins."""
+        name = node.id
+        value = self.scope.get(name)
+        called = node in self.called
         if name in self.bound:
             return node
         if name in self.frame and not called:
@@ -157,7 +179,7 @@ class Expression:
             if text not in frame and not is_row_vector(scope.get(text), len(frame)):
                 raise unknown("column", text, frame.columns)
             return cls(text, None, {text: text})
-        tree = ast.parse(_QUOTED.sub(lambda m: m[1] or f" Q({m[2]!r})", text).strip(), mode="eval")
+        tree = ast.parse(_without_backticks(text), mode="eval")
         resolver = _Resolver(tree, frame, scope)
         body = resolver.visit(tree).body
         # Levels are spelled as in the data: C(year) gives C(year)[T.1990], not [T.1990.0].
@@ -183,6 +205,7 @@ class Expression:
         self.__dict__.update(state, constants=cloudpickle.loads(state["constants"]))
 
     def _run(self, code: str | None, frame: pd.DataFrame, state: dict[str, Any]) -> Any:
+        """Evaluate this expression's code, or a part of it, with its columns and constants."""
         values = {}
         for name, alias in self.columns.items():
             as_float = frame[name].dtype.kind in "iub" and not self.own_types
@@ -197,13 +220,15 @@ class Expression:
         try:
             return self._run(self.code, frame, self.state)
         except Exception as error:
-            hint = " In Python, a power is written **." * ("^" in self.text)
+            hint = " In Python, a power is written **." if "^" in self.text else ""
             reason = str(error).rstrip(".")
             raise ValueError(f"Cannot evaluate {self.text!r}: {reason}.{hint}") from error
 
     def _with_summaries(self, frame: pd.DataFrame) -> "Expression":
         """Replace each summary of a column, such as ``z.mean()``, by its value in this frame."""
-        expression, constants = self, dict(self.constants)
+        expression = self
+        constants = dict(self.constants)
+        aliases = set(self.columns.values())
 
         class Freezer(ast.NodeTransformer):
             def visit(self, node: ast.AST) -> ast.AST:
@@ -215,11 +240,11 @@ class Expression:
                         return self.generic_visit(node)
                     short = isinstance(value, _CONTAINERS) and np.shape(value)[:1] != (len(frame),)
                     if short or pd.api.types.is_scalar(value):
-                        constants[name := f"_summary_{len(constants)}"] = value
+                        name = f"_summary_{len(constants)}"
+                        constants[name] = value
                         return ast.Name(name, ast.Load())
                 return self.generic_visit(node)
 
-        aliases = set(self.columns.values())
         code = ast.unparse(Freezer().generic_visit(ast.parse(str(self.code), mode="eval").body))
         return replace(self, code=code, constants=constants, state={})
 

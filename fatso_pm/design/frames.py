@@ -12,10 +12,17 @@ from pandas.api import types
 from fatso_pm.constraints.labels import require_unique
 from fatso_pm.errors import listing, unknown
 
+# Text is a column of numbers, badly read, if more than this share of it parses as numbers.
+NUMERIC_SHARE = 0.5
+# Labels look like IDs if they have more values than half the rows, and more than this, which
+# spares the factors of a tiny table.
+FEW_LEVELS = 4
+# Names such as id, index, "Unnamed: 0", patient_id, id_number and userID.
 _ID_NAME = re.compile(r"(?i:^(id|index|row|rownames?|unnamed: \d+)$|[ _.]id$|^id[ _.])|[a-z]I[dD]$")
 
 
 def _sorted_levels(column: pd.Series) -> pd.Series:
+    """Sort the levels of a categorical that has no order, and leave any other column alone."""
     if not isinstance(column.dtype, pd.CategoricalDtype) or column.cat.ordered:
         return column
     return column.cat.reorder_categories(column.cat.categories.sort_values())
@@ -65,6 +72,7 @@ def plain(column: pd.Series) -> pd.Series:
 
 
 def is_date(column: pd.Series) -> bool:
+    """Say whether a column holds dates, times, durations or periods."""
     return types.infer_dtype(column).startswith(("date", "time", "period"))
 
 
@@ -76,23 +84,24 @@ def merely_sorted(column: pd.Series) -> bool:
     if not isinstance(column.dtype, pd.CategoricalDtype):
         return column.dtype == object
     levels = list(column.cat.categories)
-    if (
-        column.cat.ordered
-        or not all(isinstance(v, str) for v in levels)
-        or levels != sorted(levels)
-    ):
+    all_text = all(isinstance(level, str) for level in levels)
+    if column.cat.ordered or not all_text or levels != sorted(levels):
         return False
     numbers = pd.Series(levels).str.extract(r"(\d+\.?\d*)", expand=False).astype(float)
     stem = len(os.path.commonprefix(levels))
-    return not ((numbers.diff()[1:] > 0).all() or all(len(v) == stem + 1 for v in levels))
+    numbered_in_order = (numbers.diff()[1:] > 0).all()
+    lettered = all(len(level) == stem + 1 for level in levels)
+    return not (numbered_in_order or lettered)
 
 
 def _numbers_as_text(values: pd.Series) -> bool:
+    """Say whether most values are numbers, but for spaces, commas and signs such as % or $."""
     text = values.astype(str).str.replace(r"[\s,%$€£]", "", regex=True)
-    return bool(pd.to_numeric(text, errors="coerce").notna().mean() > 0.5)
+    return bool(pd.to_numeric(text, errors="coerce").notna().mean() > NUMERIC_SHARE)
 
 
 def _text_error(name: str, values: pd.Series, otherwise: str = "") -> ValueError:
+    """Build the error for numbers stored as text. ``otherwise`` offers a second way out."""
     odd = values[pd.to_numeric(values, errors="coerce").isna()].unique()
     return ValueError(
         f"Column {name!r} holds numbers stored as text, such as {values.iloc[0]!r}"
@@ -102,7 +111,10 @@ def _text_error(name: str, values: pd.Series, otherwise: str = "") -> ValueError
 
 
 def check_predictor(name: str, column: pd.Series, *, swept_in: bool) -> None:
-    """Refuse a column that would silently become something that nobody meant."""
+    """Refuse a column that would silently become something that nobody meant.
+
+    ``swept_in`` says that the formula's dot brought the column in, rather than its name.
+    """
     spelled = name if name.isidentifier() else f"`{name}`"
     leave_out = f'leave it out (". - {spelled}")' if swept_in else "leave it out"
     if is_date(column):
@@ -113,18 +125,16 @@ def check_predictor(name: str, column: pd.Series, *, swept_in: bool) -> None:
         raise _text_error(name, column, f", or write C({spelled}) if they are labels")
     if types.is_numeric_dtype(column):
         is_id = swept_in and _ID_NAME.search(name) and column.is_unique and (column % 1 == 0).all()
+        to_use = "name it in the formula"
     else:
-        many = column.nunique() > max(4, len(column) / 2)
+        many = column.nunique() > max(FEW_LEVELS, len(column) / 2)
         is_id = many and (swept_in or column.dtype == object)
+        to_use = f"write C({spelled})"
     if is_id:
         raise ValueError(
             f"Column {name!r} looks like an ID or a date: it has {column.nunique()} different "
             f"values in {len(column)} rows. To fix this, {leave_out}; to use it all the same, "
-            + (
-                "name it in the formula."
-                if types.is_numeric_dtype(column)
-                else f"write C({spelled})."
-            )
+            f"{to_use}."
         )
     if column.dtype == object:
         require_distinct(name, column.unique(), f"or write C({spelled}) to keep them apart")
@@ -173,8 +183,10 @@ def aligned(name: str, value: Any, frame: pd.DataFrame | None, index: pd.Index) 
         if np.ma.isMaskedArray(value):
             value = np.ma.filled(value.astype(object), np.nan)
         value = np.asarray(value)
-        value = np.full(len(index), value) if value.ndim == 0 and name != "y" else value
-        value = value[:, 0] if value.shape[1:] == (1,) else value
+        if value.ndim == 0 and name != "y":
+            value = np.full(len(index), value)
+        if value.shape[1:] == (1,):
+            value = value[:, 0]
     if value.shape != (len(index),):
         raise ValueError(
             f"{name} needs one value for each of {len(index)} rows; got shape {value.shape}."
@@ -202,7 +214,7 @@ def complete_rows(missing: dict[str, np.ndarray], index: pd.Index, policy: str) 
         absent |= mask
     if absent.any() and policy != "drop":
         names = [name for name, mask in missing.items() if mask.any()]
-        advice = ', or pass missing="drop" to leave those rows out' * (policy == "raise")
+        advice = ', or pass missing="drop" to leave those rows out' if policy == "raise" else ""
         raise ValueError(
             f"Missing values in {listing(names)}, in {absent.sum()} of {len(index)} rows "
             f"({listing(index[absent], 3)}). Fill them in{advice}."

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -18,9 +18,12 @@ from fatso_pm.errors import listing
 
 # A row computed alone may differ by this share of the column's size, through rounding.
 ROUNDING = 1e-9
+# Below this, a float holds every whole number exactly.
+EXACT_INTEGERS = 2**53
 
 
 def _series(expression: Expression, value: Any, rows: int) -> pd.Series:
+    """Return an expression's value as a Series with one entry for each row, in their order."""
     if np.shape(value) != (rows,):
         raise ValueError(
             f"{expression.text!r} must give one value for each of {rows} rows; got the shape "
@@ -49,6 +52,7 @@ def evaluated(expression: Expression, frame: pd.DataFrame) -> Any:
 
 
 def _numbers(expression: Expression, value: Any, rows: int) -> np.ndarray:
+    """Return a result of `evaluated` as a matrix of floats."""
     value = value.data if isinstance(value, Categories) else value
     columns = value.values() if isinstance(value, dict) else [value]
     series = (_series(expression, getattr(v, "__wrapped__", v), rows) for v in columns)
@@ -70,6 +74,7 @@ class Numeric:
 
     @property
     def name(self) -> str:
+        """The predictor as the formula spells it."""
         return self.expression.text
 
     def values(self, frame: pd.DataFrame) -> np.ndarray:
@@ -100,14 +105,16 @@ class Spline(Numeric):
 
     @property
     def continuous(self) -> bool:
-        repeats = np.unique(self.knots, return_counts=True)[1][1:-1]
+        """Whether the curve cannot jump: no inner knot is repeated more often than the degree."""
+        _, counts = np.unique(self.knots, return_counts=True)
+        repeats = counts[1:-1]
         return bool(self.degree > 0 and repeats.max(initial=0) <= self.degree)
 
     @property
     def positions(self) -> np.ndarray:
         """Where the control points stand: Greville's averages of the knots."""
-        width = max(self.degree, 1)
-        return np.convolve(self.knots[1:], np.ones(width) / width, "valid")[: self.size]
+        window = max(self.degree, 1)
+        return np.convolve(self.knots[1:], np.ones(window) / window, "valid")[: self.size]
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,6 +134,7 @@ class Factor:
 
     @property
     def name(self) -> str:
+        """The predictor as the formula spells it."""
         return self.expression.text
 
     @property
@@ -137,7 +145,7 @@ class Factor:
             return levels.to_numpy(float)
         if levels.dtype.kind in "iuf" and levels.is_monotonic_decreasing:
             return -levels.to_numpy(float)
-        return 1.0 * pd.Index(self.declared).get_indexer(levels)
+        return pd.Index(self.declared).get_indexer(levels).astype(float)
 
     def values(self, frame: pd.DataFrame) -> np.ndarray:
         """Return the number of each row's level."""
@@ -154,7 +162,13 @@ class Factor:
         return np.array([place[level] for level in present])[codes]
 
     def basis(self, values: np.ndarray, reduced: bool) -> np.ndarray:
-        return self.codings[reduced][values].toarray()
+        """Return the columns for numbered levels, ``reduced`` by one or in full."""
+        return self.coding(reduced)[values].toarray()
+
+    def coding(self, reduced: bool) -> sparse.csr_array:
+        """Return the columns of each level, ``reduced`` by one or in full."""
+        in_full, less_one = self.codings
+        return less_one if reduced else in_full
 
     def coded(self, state: Any) -> "Factor":
         """Return the factor with the contrasts that formulaic chose for it."""
@@ -167,6 +181,14 @@ class Factor:
 Predictor = Numeric | Factor
 
 
+class ReadPredictor(NamedTuple):
+    """A predictor, its ``values`` at the training rows, and one row for formulaic to name."""
+
+    predictor: Predictor
+    values: np.ndarray
+    example: Any
+
+
 def unseen(name: str, new: Any, known: Any) -> ValueError:
     """Build the error for levels that no training row had."""
     return ValueError(
@@ -176,11 +198,19 @@ def unseen(name: str, new: Any, known: Any) -> ValueError:
 
 
 def _factor(expression: Expression, value: Categories, frame: pd.DataFrame) -> Factor:
-    column, name = value.data, expression.text
+    """Find a factor's levels in the training rows, and refuse stray values or a single level."""
+    column = value.data
+    name = expression.text
     if not isinstance(column.dtype, pd.CategoricalDtype) and column.dtype.kind not in "iub":
         column = plain(column)
+    # Integer columns are computed with as floats, and their levels should read 1990, not 1990.0.
     whole = all(frame[source].dtype.kind in "iub" for source in expression.columns)
-    if whole and column.dtype == float and (column % 1 == 0).all() and column.abs().max() < 2**53:
+    if (
+        whole
+        and column.dtype == float
+        and (column % 1 == 0).all()
+        and column.abs().max() < EXACT_INTEGERS
+    ):
         column = column.astype(int)
     given = value.levels is not None
     declared = list(value.levels if given else pd.Categorical(column).categories)
@@ -206,14 +236,17 @@ def is_rowwise(
     With ``company``, those rows stand beside them. That shows up a function such as a cap on
     outliers, which does nothing until a new row meets the training rows.
     """
-    columns, n = list(predictor.expression.columns), len(frame)
+    columns = list(predictor.expression.columns)
+    n = len(frame)
     singles = {0, n - 1}
     for column in (*(frame[name] for name in columns), values.reshape(n, -1)[:, 0]):
-        ranks = pd.factorize(column, sort=True)[0]
+        ranks, _ = pd.factorize(column, sort=True)
         singles |= {int(ranks.argmin()), int(ranks.argmax())}
     with suppress(ValueError):
         for rows in [np.array([row]) for row in singles] + [np.arange(n)[::-2]]:
-            parts = [frame[columns].iloc[rows]] + ([] if company is None else [company[columns]])
+            parts = [frame[columns].iloc[rows]]
+            if company is not None:
+                parts.append(company[columns])
             again = predictor.values(pd.concat(parts, ignore_index=True))
             tolerance = ROUNDING * np.maximum(np.abs(values).max(0), np.abs(again).max(0))
             if not (np.abs(again[: len(rows)] - values[rows]) <= tolerance).all():
@@ -222,10 +255,8 @@ def is_rowwise(
     return False
 
 
-def read_predictor(
-    expression: Expression, frame: pd.DataFrame
-) -> tuple[Predictor, np.ndarray, Any]:
-    """Return the typed predictor, its values, and one row of it for formulaic to name."""
+def read_predictor(expression: Expression, frame: pd.DataFrame) -> ReadPredictor:
+    """Evaluate an expression on the training rows, and tell which kind of predictor it is."""
     value = evaluated(expression, frame)
     predictor: Predictor
     if isinstance(value, Categories):
@@ -234,7 +265,8 @@ def read_predictor(
         options = {"levels": predictor.levels, "spans_intercept": value.spans_intercept}
         example = C(pd.Series(predictor.levels[:1]), value.contrasts, **options)
     else:
-        values, example = _numbers(expression, value, len(frame)), np.zeros(1)
+        values = _numbers(expression, value, len(frame))
+        example = np.zeros(1)
         width = values.shape[1]
         indicator = width == 1 and bool(np.isin(values, [0, 1]).all())
         predictor = Numeric(expression, width=width, indicator=indicator)
@@ -245,4 +277,4 @@ def read_predictor(
             predictor = Spline(expression, width=width, first_column=0 in basis, **vars(basis))
     if expression.code is not None and np.isfinite(values).all():
         predictor = replace(predictor, rowwise=is_rowwise(predictor, frame, values))
-    return predictor, values, example
+    return ReadPredictor(predictor, values, example)

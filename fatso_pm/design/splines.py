@@ -51,10 +51,11 @@ def bs(
     x = np.asarray(x, dtype=float)
     arguments = df, knots, count("degree", degree, 0), include_intercept, lower_bound, upper_bound
     if "knots" not in _state:
+        # On the training rows, formulaic places the knots, and they are mended before any use.
         basis_spline(x, *arguments, extrapolation, _state=_state)
-        first = np.array(_state["knots"], dtype=float)
-        inner = _inner_knots(x, first, degree, placed=knots is None)
-        _state["knots"] = np.pad(np.r_[first[0], inner, first[-1]], degree, "edge").tolist()
+        proposed = np.array(_state["knots"], dtype=float)
+        inner = _inner_knots(x, proposed, degree, placed=knots is None)
+        _state["knots"] = np.pad(np.r_[proposed[0], inner, proposed[-1]], degree, "edge").tolist()
     low, high = _state["lower_bound"], _state["upper_bound"]
     if extrapolation in ("raise", "na") and len(outside := x[(x < low) | (x > high)]):
         raise ValueError(
@@ -63,9 +64,7 @@ def bs(
         )
     columns = basis_spline(x, *arguments, extrapolation, _state=_state)
     basis = SplineBasis(columns)
-    basis.knots, basis.degree, basis.extrapolation = (
-        np.array(_state["knots"]),
-        degree,
-        extrapolation,
-    )
+    basis.knots = np.array(_state["knots"])
+    basis.degree = degree
+    basis.extrapolation = extrapolation
     return FactorValues(basis, metadata=columns.__formulaic_metadata__)

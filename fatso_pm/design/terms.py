@@ -21,6 +21,7 @@ class Block(NamedTuple):
     scale: float
 
     def columns(self, values: Mapping[str, np.ndarray]) -> np.ndarray:
+        """Return the block's columns, from the values of its predictors by name."""
         pairs = zip(self.predictors, self.reduced, strict=True)
         product, *others = (p.basis(values[p.name], reduced) for p, reduced in pairs)
         for basis in others:
@@ -51,6 +52,7 @@ class Term:
 
     @property
     def is_interaction(self) -> bool:
+        """Whether it multiplies several predictors."""
         return len(self.predictors) > 1
 
     @property
@@ -67,11 +69,12 @@ class Term:
 
 def terms_of(spec: Any, predictors: Mapping[str, Predictor]) -> list[Term]:
     """Read the structure that formulaic chose. The intercept is no term."""
-    names = {
+    members = {
         str(row.term): [f.expr for f in row.term.factors if f.expr in predictors]
         for row in spec.structure
     }
-    terms, start = [], 0
+    terms = []
+    start = 0
     for term, products, labels in spec.structure:
         blocks = tuple(
             Block(
@@ -82,15 +85,18 @@ def terms_of(spec: Any, predictors: Mapping[str, Predictor]) -> list[Term]:
             for product in products
             if product.factors
         )
-        own = names[str(term)]
+        own = members[str(term)]
         if not own:
             continue
-        labels = [unmarked(label) for label in labels][len(products) - len(blocks) :]
-        smaller = names.items() if len(own) > 1 else ()
-        contains = tuple(
-            unmarked(name) for name, parts in smaller if parts and set(parts) < set(own)
-        )
-        columns = range(start, start := start + len(labels))
+        constants = len(products) - len(blocks)  # a product of no factors is a column of ones
+        labels = [unmarked(label) for label in labels][constants:]
+        contains: tuple[str, ...] = ()
+        if len(own) > 1:
+            contains = tuple(
+                unmarked(name) for name, names in members.items() if names and set(names) < set(own)
+            )
+        columns = range(start, start + len(labels))
+        start = columns.stop
         parts = tuple(predictors[name] for name in own)
         terms.append(Term(unmarked(":".join(own)), parts, blocks, columns, labels, contains))
     return terms
