@@ -7,10 +7,8 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
 from pymc.distributions.distribution import SymbolicRandomVariable
 from pymc.distributions.shape_utils import change_dist_size
-from pymc.distributions.truncated import TruncatedRV
 from pytensor.graph.basic import Constant
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
@@ -25,6 +23,12 @@ from fatso_pm.distributions.graph import (
     parameters,
     shape_of,
     support_point_alone,
+)
+from fatso_pm.distributions.pymc_private import (
+    CustomDistRV,
+    CustomSymbolicDistRV,
+    TruncatedRV,
+    truncation_bounds,
     untruncated,
 )
 from fatso_pm.distributions.support import interior_point
@@ -95,7 +99,9 @@ def _identically_distributed(rv: Any) -> bool:
     if isinstance(op, CustomSymbolicDistRV):
         params += [v for v in _custom_steps(rv) if isinstance(v, Constant) and hasattr(v, "ndim")]
     elif isinstance(op, TruncatedRV):
-        return _identically_distributed(untruncated(rv)) and all(map(_same_along, params[-2:]))
+        return _identically_distributed(untruncated(rv)) and all(
+            map(_same_along, truncation_bounds(rv))
+        )
     elif isinstance(op, pm.Mixture):
         weights, *components = params
         if len(components) == 1:

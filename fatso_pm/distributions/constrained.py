@@ -9,9 +9,6 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.distribution import Continuous
-from pymc.distributions.shape_utils import convert_shape
-from pymc.distributions.truncated import TruncatedRV
-from pymc.util import check_dist_not_registered
 from scipy import sparse
 
 from fatso_pm.constraints.feasibility import is_bounded, require_point
@@ -34,8 +31,13 @@ from fatso_pm.distributions.graph import (
     double_precision,
     given_parameters,
     is_random_variable,
-    untruncated,
     vector_length,
+)
+from fatso_pm.distributions.pymc_private import (
+    TruncatedRV,
+    check_dist_not_registered,
+    convert_shape,
+    untruncated,
 )
 from fatso_pm.distributions.restricted import ConstrainedRV, Restricted, require_density
 from fatso_pm.distributions.support import support_of

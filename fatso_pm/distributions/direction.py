@@ -3,11 +3,10 @@
 from typing import Any
 
 import numpy as np
-from pytensor.link.numba.dispatch.basic import numba_njit
-from pytensor.link.numba.dispatch.random import numba_core_rv_funcify
 from pytensor.tensor.random.op import RandomVariable
 
 from fatso_pm.compiling import KERNEL_VERSION
+from fatso_pm.distributions.pytensor_private import numba_njit, register_numba_sampler
 from fatso_pm.geometry.draws import draw_direction, draw_directions
 
 
@@ -25,7 +24,7 @@ class DirectionRV(RandomVariable):
         return draw_directions(rng, p, ratios.ravel()).reshape(*ratios.shape, p)
 
 
-@numba_core_rv_funcify.register(DirectionRV)
+@register_numba_sampler(DirectionRV)
 def _numba_direction(op: DirectionRV, node: Any) -> tuple[Any, int]:
     @numba_njit
     def direction(rng: Any, ratio: Any, template: Any) -> np.ndarray:

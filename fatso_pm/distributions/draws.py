@@ -8,18 +8,16 @@ import numba
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.dist_math import normal_lcdf
 from pymc.distributions.shape_utils import change_dist_size
-from pymc.pytensorf import find_rng_nodes, reseed_rngs
 from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
 from pytensor.graph.replace import graph_replace
-from pytensor.link.numba.dispatch.basic import numba_funcify, numba_njit
-from pytensor.tensor.basic import infer_static_shape
 from pytensor.xtensor.type import XTensorType, as_xtensor
 
 from fatso_pm.constraints.sets import ConstraintSet
 from fatso_pm.distributions.graph import INTERPRETED, data_in, double_precision, without_dims
+from fatso_pm.distributions.pymc_private import find_rng_nodes, normal_lcdf, reseed_rngs
+from fatso_pm.distributions.pytensor_private import infer_static_shape, numba_njit, register_numba
 from fatso_pm.transforms.hull import Chain, as_chain, split
 
 LEAST_ACCEPTANCE = 1e-3
@@ -46,7 +44,7 @@ class Draw(Op):
         return [tuple(args[-2].inputs[1])]
 
 
-@numba_funcify.register(Draw)
+@register_numba(Draw)
 def _numba_draw(op: Draw, node: Apply, **kwargs: Any) -> Callable:
     # The sampler works on whole arrays, so calling back into Python costs little.
     sampler, result = op.sampler, numba.types.Array(numba.float64, node.outputs[0].ndim, "C")

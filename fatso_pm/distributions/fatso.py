@@ -7,20 +7,21 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.dist_math import check_parameters
-from pymc.distributions.distribution import (
-    Continuous,
-    SymbolicRandomVariable,
-    _support_point,
-)
-from pymc.distributions.shape_utils import change_dist_size, rv_size_is_none
-from pymc.logprob.abstract import _logprob
-from pymc.pytensorf import normalize_rng_param
-from pymc.util import check_dist_not_registered
-from pytensor.tensor.random.utils import normalize_size_param
+from pymc.distributions.distribution import Continuous, SymbolicRandomVariable
+from pymc.distributions.shape_utils import change_dist_size
 
 from fatso_pm.distributions.arguments import by_batch_dims, check_last_axis, refuse_rng
 from fatso_pm.distributions.direction import direction
 from fatso_pm.distributions.graph import is_random_variable, vector_length
+from fatso_pm.distributions.pymc_private import (
+    check_dist_not_registered,
+    normalize_rng_param,
+    printed_as,
+    register_logp,
+    register_support_point,
+    rv_size_is_none,
+)
+from fatso_pm.distributions.pytensor_private import normalize_size_param
 from fatso_pm.distributions.support import interior_point, support_of
 from fatso_pm.errors import given, listing
 from fatso_pm.geometry.parameters import lam_to_scale, to_ratio
@@ -51,12 +52,12 @@ def _log_volume(p: int, ratio: Any) -> Any:
     return (((a * t + b) * t + c) * t + d).astype(ratio.dtype)
 
 
+@printed_as("FATSO")
 class FATSORV(SymbolicRandomVariable):
     """A radius times a direction. The parameters are the ratio, those of the radius, and p."""
 
     name = "fatso"
     extended_signature = "[rng],[size],(),(),()->[rng],(p)"
-    _print_name = ("FATSO", r"\operatorname{FATSO}")
 
     @classmethod
     def rv_op(cls, *params: Any, size: Any = None, rng: Any = None) -> Any:
@@ -93,10 +94,10 @@ class FATSORV(SymbolicRandomVariable):
         return check_parameters(logp, scale > 0, msg="scale > 0")
 
 
+@printed_as("StudentFATSO")
 class StudentFATSORV(FATSORV):
     name = "student_fatso"
     extended_signature = "[rng],[size],(),(),(),()->[rng],(p)"
-    _print_name = ("StudentFATSO", r"\operatorname{StudentFATSO}")
 
     @staticmethod
     def draw_radius(rng: Any, batch: tuple, p: int, *law: Any) -> tuple[Any, Any]:
@@ -119,9 +120,9 @@ class StudentFATSORV(FATSORV):
         return check_parameters(logp, scale > 0, nu > 0, msg="scale > 0, nu > 0")
 
 
+@printed_as("RadialFATSO")
 class RadialFATSORV(FATSORV):
     name = "radial_fatso"
-    _print_name = ("RadialFATSO", r"\operatorname{RadialFATSO}")
 
     @staticmethod
     def resized(law: list, batch: tuple) -> list:
@@ -136,7 +137,7 @@ class RadialFATSORV(FATSORV):
         return pm.logp(law[0], size, warn_rvs=False) - math.log(p) - (p - 1) * pt.log(size)
 
 
-@_logprob.register(FATSORV)
+@register_logp(FATSORV)
 def _fatso_logp(op: FATSORV, values: Any, rng: Any, size: Any, *params: Any, **kwargs: Any) -> Any:
     ratio, *law, length = params
     p = int(length.data)
@@ -147,7 +148,7 @@ def _fatso_logp(op: FATSORV, values: Any, rng: Any, size: Any, *params: Any, **k
     return check_parameters(logp, ratio > 1, msg="selectivity > 1")
 
 
-@_support_point.register(FATSORV)
+@register_support_point(FATSORV)
 def _fatso_support_point(op: FATSORV, rv: Any, rng: Any, size: Any, *params: Any) -> Any:
     # The origin is the mode, but far from the typical set, and singular under some radius laws.
     ratio, *law, length = params

@@ -6,10 +6,13 @@ from typing import Any
 from pytensor.gradient import disconnected_type
 from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
-from pytensor.graph.replace import _vectorize_node
-from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_default_op_cache_key
 
 from fatso_pm.compiling import KERNEL_VERSION
+from fatso_pm.distributions.pytensor_private import (
+    numba_njit,
+    register_cached_numba,
+    register_vectorize,
+)
 
 
 class Frozen(Op):
@@ -37,12 +40,12 @@ class Frozen(Op):
 frozen = Frozen()
 
 
-@_vectorize_node.register(Frozen)
+@register_vectorize(Frozen)
 def _vectorize(op: Frozen, node: Apply, x: Any) -> Apply:
     return op.make_node(x)
 
 
-@register_funcify_default_op_cache_key(Frozen)
+@register_cached_numba(Frozen)
 def _numba_frozen(op: Frozen, node: Apply, **kwargs: Any) -> tuple[Callable, int]:
     @numba_njit
     def same(x: Any) -> Any:

@@ -9,7 +9,6 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 from pymc.distributions.distribution import SymbolicRandomVariable, support_point
-from pymc.distributions.truncated import TruncatedRV
 from pytensor.compile import SharedVariable
 from pytensor.graph.basic import Constant
 from pytensor.graph.replace import graph_replace
@@ -19,6 +18,8 @@ from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomType
 from pytensor.xtensor.type import XTensorType, as_xtensor
 from scipy import sparse
+
+from fatso_pm.distributions.pymc_private import TruncatedRV, truncation_bounds, untruncated
 
 # Graphs that run a few times are not worth compiling.
 INTERPRETED = pytensor.compile.Mode(linker="py", optimizer="fast_compile")
@@ -77,16 +78,11 @@ def is_random_variable(variable: Any) -> bool:
     )
 
 
-def untruncated(rv: Any) -> Any:
-    """Return the distribution that a `pm.Truncated` one was made from."""
-    return rv.owner.op.base_rv_op.make_node(*rv.owner.inputs[:-2]).default_output()
-
-
 def parameters(rv: Any) -> list:
     """Return a distribution's parameters: its inputs, less its generators and its size."""
     op = rv.owner.op
     if isinstance(op, TruncatedRV):
-        return [*parameters(untruncated(rv)), *rv.owner.inputs[-2:]]
+        return [*parameters(untruncated(rv)), *truncation_bounds(rv)]
     if isinstance(op, SymbolicRandomVariable) and op.extended_signature is None:
         return [value for value in rv.owner.inputs if isinstance(value.type, pt.TensorType)]
     return list(op.dist_params(rv.owner))

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.nn import sigmoid, softplus
 from pytensor.link.jax.dispatch import jax_funcify
-from pytensor.link.jax.dispatch.random import jax_sample_fn
 
 from fatso_pm.distributions.direction import DirectionRV
 from fatso_pm.distributions.draws import Draw
 from fatso_pm.distributions.frozen import Frozen
 from fatso_pm.distributions.projection import SoftProjection
+from fatso_pm.distributions.pytensor_private import register_jax_sampler
 
 # Newton's method stops at this residual, or at this many roundings of each slack.
 _TOLERANCE, _ROUNDINGS = 1e-11, 50
@@ -24,7 +24,7 @@ def _frozen(op: Frozen, **kwargs: Any) -> Callable:
     return jax.lax.stop_gradient
 
 
-@jax_sample_fn.register(DirectionRV)
+@register_jax_sampler(DirectionRV)
 def _direction(op: DirectionRV, node: Any) -> Callable:
     def sample(key: Any, size: Any, dtype: str, ratio: Any, template: Any) -> Any:
         size = jnp.shape(ratio) if size is None else tuple(size)

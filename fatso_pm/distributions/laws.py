@@ -4,12 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import pytensor.tensor as pt
-from pymc.distributions.distribution import SymbolicRandomVariable, _support_point
-from pymc.distributions.shape_utils import _change_dist_size
-from pymc.distributions.transforms import _default_transform
-from pymc.logprob.abstract import _logprob
+from pymc.distributions.distribution import SymbolicRandomVariable
 
 from fatso_pm.distributions.graph import shape_of
+from fatso_pm.distributions.pymc_private import (
+    register_default_transform,
+    register_logp,
+    register_resize,
+    register_support_point,
+    set_print_name,
+)
 
 
 class Law:
@@ -46,7 +50,7 @@ class LawRV(SymbolicRandomVariable):
 
     def __init__(self, *args: Any, law: Law, **kwargs: Any) -> None:
         self.law, self.name = law, law.name
-        self._print_name = (law.name, rf"\operatorname{{{law.name}}}")
+        set_print_name(self, law.name)
         super().__init__(*args, **kwargs)
 
     # The inner graphs are all alike, so the law must tell these Ops apart.
@@ -63,23 +67,23 @@ class LawRV(SymbolicRandomVariable):
         return {}
 
 
-@_logprob.register(LawRV)
+@register_logp(LawRV)
 def _logp(op: LawRV, values: Any, draw: Any, *params: Any, **kwargs: Any) -> Any:
     return op.law.logp(values[0], *params)
 
 
-@_support_point.register(LawRV)
+@register_support_point(LawRV)
 def _point(op: LawRV, rv: Any, draw: Any, *params: Any) -> Any:
     # Taking the shape from the variable's value would run its draw, which may be slow or refused.
     return pt.broadcast_to(op.law.support_point(rv, *params), shape_of(rv))
 
 
-@_default_transform.register(LawRV)
+@register_default_transform(LawRV)
 def _transform(op: LawRV, rv: Any) -> Any:
     return op.law.transform
 
 
-@_change_dist_size.register(LawRV)
+@register_resize(LawRV)
 def _resize(op: LawRV, rv: Any, new_size: Any, expand: bool = False) -> Any:
     old = tuple(rv.shape)[: rv.ndim - op.law.ndim_supp] if expand else ()
     return op.law.resized((*new_size, *old), *rv.owner.inputs[1:])

@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.logprob.basic import transformed_conditional_logp
-from pymc.logprob.utils import replace_rvs_by_values
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors
@@ -19,6 +17,11 @@ from fatso_pm.constraints.sets import ConstraintSet
 from fatso_pm.distributions.fatso import FATSORV
 from fatso_pm.distributions.graph import INTERPRETED, double_precision
 from fatso_pm.distributions.precision import in_double
+from fatso_pm.distributions.pymc_private import (
+    make_initial_point_fn,
+    replace_rvs_by_values,
+    transformed_conditional_logp,
+)
 from fatso_pm.distributions.restricted import INSIDE, ConstrainedRV
 
 
@@ -56,7 +59,7 @@ class Objective:
         self.transforms = dict(model.rvs_to_transforms)
         self.values = dict(model.rvs_to_values)
         freed = model.initial_point(random_seed=0)
-        natural = pm.initial_point.make_initial_point_fn(model=model, return_transformed=False)(0)
+        natural = make_initial_point_fn(model=model, return_transformed=False)(0)
         starts = []
         for rv in model.free_RVs:
             if isinstance(rv.owner.op, ConstrainedRV):

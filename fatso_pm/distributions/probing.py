@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.continuous import PositiveContinuous, UnitContinuous
 from pymc.distributions.distribution import support_point
 
 from fatso_pm.distributions.graph import (
@@ -28,6 +27,7 @@ from fatso_pm.distributions.intervals import (
     SupportError,
     between,
 )
+from fatso_pm.distributions.pymc_private import PositiveContinuous, UnitContinuous
 
 _SIZES = np.logspace(-12, 12, 145)
 _GRID = np.r_[-_SIZES, 0.0, _SIZES]

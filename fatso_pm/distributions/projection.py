@@ -7,9 +7,9 @@ import pytensor.tensor as pt
 from pytensor.gradient import DisconnectedType
 from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
-from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_default_op_cache_key
 
 from fatso_pm.compiling import KERNEL_VERSION
+from fatso_pm.distributions.pytensor_private import numba_njit, register_cached_numba
 from fatso_pm.linalg import add_multiple
 from fatso_pm.transforms.projection import soft_projection
 
@@ -51,7 +51,7 @@ class SoftProjection(Op):
         return [pt.zeros_like(inputs[0]), in_gram + pt.outer(in_w, push), in_w]
 
 
-@register_funcify_default_op_cache_key(SoftProjection)
+@register_cached_numba(SoftProjection)
 def _numba_projection(op: SoftProjection, node: Apply, **kwargs: Any) -> tuple[Any, int]:
     @numba_njit
     def project(G: np.ndarray, Q: np.ndarray, w: np.ndarray) -> tuple:

@@ -10,9 +10,7 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.custom import CustomSymbolicDistRV
 from pymc.distributions.distribution import support_point
-from pymc.distributions.truncated import TruncatedRV
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.basic import Alloc
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
@@ -26,7 +24,6 @@ from fatso_pm.distributions.graph import (
     inner_graph,
     is_random_variable,
     parameters,
-    untruncated,
     without_dims,
 )
 from fatso_pm.distributions.intervals import (
@@ -44,6 +41,13 @@ from fatso_pm.distributions.intervals import (
     union,
 )
 from fatso_pm.distributions.probing import probe
+from fatso_pm.distributions.pymc_private import (
+    CustomSymbolicDistRV,
+    TruncatedRV,
+    print_name,
+    truncation_bounds,
+    untruncated,
+)
 
 # Supports that no parameter changes, by the name of the distribution's Op.
 _KNOWN = {
@@ -256,7 +260,7 @@ def _support(dist: Any) -> Support:
     if isinstance(op, CustomSymbolicDistRV):
         return _of_custom(dist)
     if isinstance(op, TruncatedRV):
-        return overlap(_support(untruncated(dist)), _from_to(*dist.owner.inputs[-2:]))
+        return overlap(_support(untruncated(dist)), _from_to(*truncation_bounds(dist)))
     if isinstance(op, pm.Censored):
         return _of_censored(dist)
     if isinstance(op, pm.Mixture):
@@ -295,7 +299,7 @@ def support_of(dist: Any, random_ends: bool = False) -> Support:
         if np.any(support.lower >= support.upper):
             raise SupportError("its support is empty or a single point. Check its bounds.")
     except SupportError as error:
-        name = dist.owner.op._print_name[0]
+        name = print_name(dist.owner.op)
         raise SupportError(f"The {name} distribution cannot be used here: {error}") from None
     return support
 

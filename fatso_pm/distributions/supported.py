@@ -9,6 +9,7 @@ from pymc.distributions.shape_utils import change_dist_size
 
 from fatso_pm.distributions.graph import constant
 from fatso_pm.distributions.laws import Law, LawRV
+from fatso_pm.distributions.pymc_private import default_transform
 from fatso_pm.distributions.support import interior_point, support_of
 
 
@@ -40,7 +41,7 @@ def on_support(dist: Any) -> Any:
     """
     lower, upper = (float(end.item()) for end in support_of(dist)[:2])
     fresh = change_dist_size(dist, ())
-    default = transforms._default_transform(fresh.owner.op, fresh)
+    default = default_transform(fresh)
     if (lower, upper) == (-np.inf, np.inf) or (
         (lower, upper) == (0, np.inf) and default is transforms.log
     ):

@@ -8,8 +8,6 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pymc.distributions.custom import CustomSymbolicDistRV
-from pymc.distributions.truncated import TruncatedRV
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors
 
@@ -22,9 +20,9 @@ from fatso_pm.distributions.graph import (
     parameters,
     support_point_alone,
     typical,
-    untruncated,
     without_dims,
 )
+from fatso_pm.distributions.pymc_private import CustomSymbolicDistRV, TruncatedRV, untruncated
 
 # The position of the scale among the parameters, by the name of the distribution's Op.
 _SCALES = {
