@@ -12,12 +12,16 @@ from fatso_pm.errors import listing
 
 def check_last_axis(kwargs: dict[str, Any]) -> list | None:
     """Check that dims, shape and observed agree on the last axis, and return its labels."""
-    model, dims, lengths, labels = pm.modelcontext(None), kwargs.get("dims"), {}, None
-    dim = dims if isinstance(dims, str) or dims is None else dims[-1]
-    if dim is not None:
-        if dim not in model.dim_lengths:
-            raise KeyError(f"Dimension {dim!r} is unknown to the model: add it to coords.")
-        lengths["dims"], labels = vector_length(model.dim_lengths[dim]), model.coords.get(dim)
+    model = pm.modelcontext(None)
+    dims = kwargs.get("dims")
+    last_dim = dims if isinstance(dims, str) or dims is None else dims[-1]
+    lengths = {}
+    labels = None
+    if last_dim is not None:
+        if last_dim not in model.dim_lengths:
+            raise KeyError(f"Dimension {last_dim!r} is unknown to the model: add it to coords.")
+        lengths["dims"] = vector_length(model.dim_lengths[last_dim])
+        labels = model.coords.get(last_dim)
     if kwargs.get("shape") is not None:
         lengths["shape"] = vector_length(kwargs["shape"])
     if (observed := kwargs.get("observed")) is not None:
@@ -44,13 +48,14 @@ def check_names(names: list[str] | None, coords: list | None) -> None:
     """Refuse names under which a rule would bind one coefficient and the results show another."""
     if names is None or coords is None:
         return
-    labels = [str(label).casefold() for label in coords]
-    folded = [name.casefold() for name in names]
-    exact = {str(label) for label in coords}
+    labels = [str(label) for label in coords]
+    exact = set(labels)
+    folded = {label.casefold() for label in labels}
     moved = [
         name
-        for name, own, label, given in zip(names, folded, labels, coords, strict=False)
-        if (own in labels and own != label) or (name in exact and name != str(given))
+        for name, label in zip(names, labels, strict=False)
+        if (name in exact and name != label)
+        or (name.casefold() in folded and name.casefold() != label.casefold())
     ]
     if moved:
         raise ValueError(
@@ -60,7 +65,7 @@ def check_names(names: list[str] | None, coords: list | None) -> None:
 
 
 def refuse_rng(kind: str, kwargs: dict[str, Any]) -> None:
-    """PyMC accepts ``rng`` for a named variable, and then ignores it."""
+    """Refuse ``rng``, which PyMC accepts for a named variable and then ignores."""
     if kwargs.get("rng") is not None:
         raise TypeError(
             f"{kind} has no argument 'rng'. Pass random_seed to pm.sample or pm.draw instead."

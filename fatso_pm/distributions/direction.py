@@ -1,6 +1,9 @@
-"""The one random Op behind every FATSO draw: a direction of norm 1."""
+"""The one random Op behind every FATSO draw: a direction of norm 1.
 
-from typing import Any
+See docs/mathematics.md, "FATSO is a squared norm".
+"""
+
+from typing import Any, override
 
 import numpy as np
 from pytensor.tensor.random.op import RandomVariable
@@ -18,8 +21,10 @@ class DirectionRV(RandomVariable):
     dtype = "floatX"
 
     @classmethod
+    @override
     def rng_fn(cls, rng: np.random.Generator, ratio: Any, template: Any, size: Any) -> np.ndarray:
-        ratios = np.array(np.broadcast_to(ratio, np.shape(ratio) if size is None else size), float)
+        batch = np.shape(ratio) if size is None else size
+        ratios = np.array(np.broadcast_to(ratio, batch), float)
         p = template.shape[-1]
         return draw_directions(rng, p, ratios.ravel()).reshape(*ratios.shape, p)
 

@@ -1,7 +1,7 @@
 """A value that gradients do not pass through."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, override
 
 from pytensor.gradient import disconnected_type
 from pytensor.graph.basic import Apply
@@ -21,18 +21,26 @@ class Frozen(Op):
     __props__ = ()
     view_map = {0: [0]}
 
+    @override
     def make_node(self, x: Any) -> Apply:
         return Apply(self, [x], [x.type()])
 
+    @override
     def perform(self, node: Apply, inputs: list, outputs: list) -> None:
-        outputs[0][0] = inputs[0]
+        (x,) = inputs
+        (storage,) = outputs
+        storage[0] = x
 
+    @override
     def infer_shape(self, *args: Any) -> list:
-        return args[-1]
+        *_, input_shapes = args  # the arguments before them vary with PyTensor's version
+        return input_shapes
 
+    @override
     def connection_pattern(self, node: Apply) -> list:
         return [[False]]
 
+    @override
     def pullback(self, inputs: list, outputs: list, cotangents: list) -> list:
         return [disconnected_type()]
 

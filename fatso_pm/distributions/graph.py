@@ -24,6 +24,10 @@ from fatso_pm.distributions.pymc_private import TruncatedRV, truncation_bounds, 
 # Graphs that run a few times are not worth compiling.
 INTERPRETED = pytensor.compile.Mode(linker="py", optimizer="fast_compile")
 
+# Costs of a sparse product, in entries of a dense one: for each nonzero, and once for its indexing.
+_SPARSE_ENTRY_COST = 8
+_SPARSE_OVERHEAD = 2000
+
 
 def constant(value: Any) -> Any:
     """Put numbers into a graph in double precision."""
@@ -32,13 +36,14 @@ def constant(value: Any) -> Any:
 
 def dot(matrix: Any, x: Any) -> Any:
     """Multiply each vector on the last axis of ``x``, at a cost linear in the matrix's entries."""
-    m, k = matrix.shape
+    rows, columns = matrix.shape
     if sparse.issparse(matrix):
         entries = matrix.tocsr().tocoo()
-        if np.array_equal(entries.row, np.arange(m)):
-            return entries.data * take(x, entries.col, k)
-        if entries.nnz < (m * k - 2000) / 8:
-            zeros = pt.zeros((*x.shape[:-1], m))
+        one_in_each_row = np.array_equal(entries.row, np.arange(rows))
+        if one_in_each_row:
+            return entries.data * take(x, entries.col, columns)
+        if _SPARSE_ENTRY_COST * entries.nnz + _SPARSE_OVERHEAD < rows * columns:
+            zeros = pt.zeros((*x.shape[:-1], rows))
             return zeros[..., entries.row].inc(entries.data * x[..., entries.col])
         matrix = matrix.toarray()
     return pt.dot(x, constant(np.ascontiguousarray(matrix.T)))
@@ -46,8 +51,9 @@ def dot(matrix: Any, x: Any) -> Any:
 
 def as_slice(index: np.ndarray) -> Any:
     """Return a slice if the index is a run of consecutive positions, which compiles faster."""
-    run = len(index) and np.array_equal(index, np.arange(index[0], index[0] + len(index)))
-    return slice(int(index[0]), int(index[-1]) + 1) if run else np.asarray(index, dtype=int)
+    if len(index) and np.array_equal(index, np.arange(index[0], index[0] + len(index))):
+        return slice(int(index[0]), int(index[-1]) + 1)
+    return np.asarray(index, dtype=int)
 
 
 def take(x: Any, index: np.ndarray, size: int) -> Any:
@@ -89,10 +95,8 @@ def parameters(rv: Any) -> list:
 
 
 def is_random(variable: Any) -> bool:
-    """Say whether a graph's value is random.
-
-    Every kind of random variable, those of `pymc.dims` included, has a generator above it.
-    """
+    """Say whether a graph's value is random."""
+    # Every kind of random variable, those of `pymc.dims` included, has a generator above it.
     return any(isinstance(v.type, RandomType) for v in ancestors([variable]))
 
 
@@ -107,7 +111,8 @@ def constant_value(variable: Any) -> np.ndarray | None:
     if isinstance(variable, Constant):
         return np.asarray(variable.data)
     if all(isinstance(v, Constant) for v in graph_inputs([variable])):
-        return evaluate([variable])[0]
+        (value,) = evaluate([variable])
+        return value
     return None
 
 
@@ -130,9 +135,10 @@ def inner_graph(variable: Any) -> Any:
     return copies[node.op.inner_outputs[variable.index]]
 
 
-def _centre(variable: Any) -> Any:
+def _at_support_points(variable: Any) -> Any:
     """Replace every random variable in a graph by its support point, where it has one."""
-    graph, drawn = without_dims(variable), set()
+    graph = without_dims(variable)
+    drawn = set()  # those without a support point, which stay random
     while parents := [v for v in ancestors([graph]) if is_random_variable(v) and v not in drawn]:
         parent = parents[0]
         try:
@@ -169,17 +175,15 @@ def model_variables(variable: Any) -> list:
 
 def typical(variable: Any) -> Any:
     """Replace the model's variables in a graph by their support points. Data stay as they are."""
-    points = {v: v.type.filter_variable(_centre(v)) for v in model_variables(variable)}
+    points = {v: v.type.filter_variable(_at_support_points(v)) for v in model_variables(variable)}
     if variable in points:
         return points[variable]
     return graph_replace(variable, points) if points else variable
 
 
 def given_parameters(function: Callable[[Any], Any], dist: Any) -> Any:
-    """Apply a function such as a log CDF to a distribution, with the model's variables held.
-
-    PyMC would otherwise try to integrate them out of a `pm.CustomDist`.
-    """
+    """Apply a function such as a log CDF to a distribution, with the model's variables held."""
+    # PyMC would otherwise try to integrate them out of a `pm.CustomDist`.
     stand_ins = {v: v.type() for v in model_variables(dist)}
     result = pt.as_tensor(function(graph_replace(dist, stand_ins) if stand_ins else dist))
     return graph_replace(result, {new: old for old, new in stand_ins.items()}, strict=False)
@@ -199,9 +203,12 @@ def evaluate(variables: Sequence[Any]) -> list[np.ndarray]:
     return pm.compile([], outputs, mode=INTERPRETED, random_seed=0)()
 
 
-def vector_length(shape: Any, *others: Any) -> int | None:
-    """Return the length of the last axis of ``shape``, or else the first of ``others`` given."""
+def vector_length(shape: Any) -> int | None:
+    """Return the length of the last axis of ``shape``, which may be a single length or None."""
     if shape is None:
-        return next((int(other) for other in others if other is not None), None)
-    last = shape if getattr(shape, "ndim", isinstance(shape, tuple | list)) == 0 else shape[-1]
-    return int(evaluate([last])[0] if isinstance(last, pt.Variable) else last)
+        return None
+    is_sequence = shape.ndim > 0 if hasattr(shape, "ndim") else isinstance(shape, tuple | list)
+    length = shape[-1] if is_sequence else shape
+    if isinstance(length, pt.Variable):
+        (length,) = evaluate([length])
+    return int(length)

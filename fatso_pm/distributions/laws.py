@@ -1,7 +1,7 @@
 """Random variables that are assembled from others, with a density given by an object."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, override
 
 import pytensor.tensor as pt
 from pymc.distributions.distribution import SymbolicRandomVariable
@@ -25,6 +25,7 @@ class Law:
     shown: int | None = None  # how many parameters a printed model shows
 
     def logp(self, value: Any, *params: Any) -> Any:
+        """Return the log density of each member of the batch."""
         raise NotImplementedError
 
     def support_point(self, rv: Any, *params: Any) -> Any:
@@ -43,13 +44,20 @@ class LawRV(SymbolicRandomVariable):
 
     @classmethod
     def make(cls, law: Law, draw: Any, *params: Any) -> Any:
+        """Return a variable with this law, whose forward draws are those of ``draw``."""
         inputs = [pt.as_tensor(value) for value in (draw, *params)]
-        dummies = [value.type() for value in inputs]
-        op = cls(inputs=dummies, outputs=[dummies[0].copy()], ndim_supp=law.ndim_supp, law=law)
+        inner_draw, *inner_params = (value.type() for value in inputs)
+        op = cls(
+            inputs=[inner_draw, *inner_params],
+            outputs=[inner_draw.copy()],
+            ndim_supp=law.ndim_supp,
+            law=law,
+        )
         return op(*inputs)
 
     def __init__(self, *args: Any, law: Law, **kwargs: Any) -> None:
-        self.law, self.name = law, law.name
+        self.law = law
+        self.name = law.name
         set_print_name(self, law.name)
         super().__init__(*args, **kwargs)
 
@@ -60,20 +68,24 @@ class LawRV(SymbolicRandomVariable):
     def __hash__(self) -> int:
         return hash((type(self), id(self.law)))
 
+    @override
     def dist_params(self, node: Any) -> Sequence[Any]:
-        return node.inputs[1:][: self.law.shown]
+        _draw, *params = node.inputs
+        return params[: self.law.shown]
 
+    @override
     def update(self, node: Any) -> dict:
         return {}
 
 
 @register_logp(LawRV)
 def _logp(op: LawRV, values: Any, draw: Any, *params: Any, **kwargs: Any) -> Any:
-    return op.law.logp(values[0], *params)
+    (value,) = values
+    return op.law.logp(value, *params)
 
 
 @register_support_point(LawRV)
-def _point(op: LawRV, rv: Any, draw: Any, *params: Any) -> Any:
+def _starting_point(op: LawRV, rv: Any, draw: Any, *params: Any) -> Any:
     # Taking the shape from the variable's value would run its draw, which may be slow or refused.
     return pt.broadcast_to(op.law.support_point(rv, *params), shape_of(rv))
 
@@ -85,5 +97,6 @@ def _transform(op: LawRV, rv: Any) -> Any:
 
 @register_resize(LawRV)
 def _resize(op: LawRV, rv: Any, new_size: Any, expand: bool = False) -> Any:
-    old = tuple(rv.shape)[: rv.ndim - op.law.ndim_supp] if expand else ()
-    return op.law.resized((*new_size, *old), *rv.owner.inputs[1:])
+    _draw, *params = rv.owner.inputs
+    kept_batch = tuple(rv.shape)[: rv.ndim - op.law.ndim_supp] if expand else ()
+    return op.law.resized((*new_size, *kept_batch), *params)

@@ -25,12 +25,13 @@ def _double(variable: Any) -> Any:
     return variable.astype("float64")
 
 
-def _redone(node: Any, inputs: list) -> list:
+def _step_in_double(node: Any, inputs: list) -> list:
     """Apply a step to inputs in double precision, past any rounding that the step itself does."""
     op = node.op
     if any(map(_is_single, node.outputs)):
         if isinstance(getattr(op, "scalar_op", None), Cast):
-            return [inputs[0].astype("float64")]
+            (value,) = inputs
+            return [value.astype("float64")]
         if isinstance(op, CAReduce):
             op = op.clone(dtype="float64", acc_dtype="float64")
         elif isinstance(op, MakeVector):
@@ -50,6 +51,6 @@ def in_double(graphs: list) -> list:
     copies: dict[Any, Any] = {}
     for node in toposort(graphs):
         inputs = [copies[v] if v in copies else _double(v) for v in node.inputs]
-        for old, new in zip(node.outputs, _redone(node, inputs), strict=True):
+        for old, new in zip(node.outputs, _step_in_double(node, inputs), strict=True):
             copies[old] = _double(new)
     return [copies[v] if v in copies else _double(v) for v in graphs]
