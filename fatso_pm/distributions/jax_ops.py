@@ -1,5 +1,10 @@
-"""JAX versions of the package's Ops."""
+"""JAX versions of the package's Ops.
 
+The projection repeats the compiled one of `fatso_pm.transforms.projection`, in the same notation.
+See docs/mathematics.md, "The softened projection".
+"""
+
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,8 +20,22 @@ from fatso_pm.distributions.frozen import Frozen
 from fatso_pm.distributions.projection import SoftProjection
 from fatso_pm.distributions.pytensor_private import register_jax_sampler
 
-# Newton's method stops at this residual, or at this many roundings of each slack.
-_TOLERANCE, _ROUNDINGS = 1e-11, 50
+# Slacks, residuals and t are all in units of a wall's softness.
+# Newton's method stops at this residual, well below what NUTS can feel, plus this many roundings
+# of each slack, which is the least that single precision can reach.
+_TOLERANCE = 1e-11
+_ROUNDINGS = 50
+_MAX_NEWTON_STEPS = 100  # a safeguard: JAX cannot interrupt a loop that does not converge
+_ARMIJO_SHARE = 1e-4  # of the predicted fall in the residual: the usual value for backtracking
+_SHORTEST_STEP = 1e-9  # of a full Newton step: after 30 halvings, shorter ones will not help
+# Newton's method starts safely this far outside the set. Slacks from deeper are shrunk, and grown
+# back by a fixed factor in stages, each of which need only be close enough to start the next.
+_SAFE_DEPTH = 8
+_GROWTH = 4
+_STAGE_TOLERANCE = 1e-3
+_FAR = 37.0  # beyond this t, exp(-t) is below rounding and the row has no effect
+_JITTER = 1e-13  # of Q's unit diagonal: just above rounding, so that dependent rows can be factored
+_SEED_WORDS = 4  # of 32 bits each, which fill NumPy's 128-bit seed
 
 
 @jax_funcify.register(Frozen)
@@ -35,7 +54,7 @@ def _direction(op: DirectionRV, node: Any) -> Callable:
             return op.rng_fn(rng, np.asarray(ratio), like, size).astype(dtype)
 
         result = jax.ShapeDtypeStruct((*size, len(like)), dtype)
-        return jax.pure_callback(draw, result, jax.random.bits(key, (4,)), ratio)
+        return jax.pure_callback(draw, result, jax.random.bits(key, (_SEED_WORDS,)), ratio)
 
     return sample
 
@@ -43,7 +62,8 @@ def _direction(op: DirectionRV, node: Any) -> Callable:
 @jax_funcify.register(Draw)
 def _draw(op: Draw, node: Any, **kwargs: Any) -> Callable:
     dtype = jax.dtypes.canonicalize_dtype("float64")
-    result = jax.ShapeDtypeStruct(node.outputs[0].type.shape, dtype)
+    (output,) = node.outputs
+    result = jax.ShapeDtypeStruct(output.type.shape, dtype)
 
     def draw(seed: Any, shape: Any, numbers: Any) -> np.ndarray:
         drawn = op.sampler(np.asarray(seed), np.asarray(shape), np.asarray(numbers, dtype=float))
@@ -61,32 +81,52 @@ def _newton_matrix(Q: Any, t: Any) -> Any:
 
 
 def _newton(Q: Any, w: Any, t: Any, tolerance: Any) -> Any:
-    def size(t: Any) -> Any:
+    """Solve for ``t`` from a first guess, by Newton's method with backtracking."""
+
+    def error_at(t: Any) -> Any:
         return jnp.linalg.norm(_residual(Q, w, t))
 
-    def improve(state: tuple) -> tuple:
-        t, before, count = state
-        step = jnp.linalg.solve(_newton_matrix(Q, t), _residual(Q, w, t))
-        length = jax.lax.while_loop(
-            lambda s: ~(size(t - s * step) < (1 - 1e-4 * s) * before) & (s > 1e-9),
-            lambda s: s / 2,
-            1.0,
-        )
-        return t - length * step, size(t - length * step), count + 1
+    def unfinished(state: tuple) -> Any:
+        _t, error, count = state
+        return (error > tolerance) & (count < _MAX_NEWTON_STEPS)
 
-    return jax.lax.while_loop(
-        lambda s: (s[1] > tolerance) & (s[2] < 100), improve, (t, size(t), 0)
-    )[0]
+    def improve(state: tuple) -> tuple:
+        t, error, count = state
+        step = jnp.linalg.solve(_newton_matrix(Q, t), _residual(Q, w, t))
+
+        def too_long(length: Any) -> Any:
+            falls = error_at(t - length * step) < (1 - _ARMIJO_SHARE * length) * error
+            return ~falls & (length > _SHORTEST_STEP)
+
+        length = jax.lax.while_loop(too_long, lambda length: length / 2, 1.0)
+        return t - length * step, error_at(t - length * step), count + 1
+
+    t, _error, _count = jax.lax.while_loop(unfinished, improve, (t, error_at(t), 0))
+    return t
+
+
+def _first_guess(Q: Any, w: Any) -> Any:
+    """Far outside the set, solve a shrunken problem first and grow it back."""
+
+    def shrunken(state: tuple) -> Any:
+        _t, shrink = state
+        return shrink < 1
+
+    def grow(state: tuple) -> tuple:
+        t, shrink = state
+        return _GROWTH * _newton(Q, shrink * w, t, _STAGE_TOLERANCE), _GROWTH * shrink
+
+    depth = jnp.clip(-w.min() / _SAFE_DEPTH, 1, jnp.finfo(w.dtype).max)
+    stages = jnp.ceil(jnp.log2(depth) / math.log2(_GROWTH))
+    shrink = (1 / _GROWTH) ** stages
+    t, _shrink = jax.lax.while_loop(shrunken, grow, (shrink * w, shrink))
+    return t
 
 
 @jax.custom_jvp
 def _solve(Q: Any, w: Any) -> Any:
-    shrink = 0.25 ** jnp.ceil(jnp.log2(jnp.clip(-w.min() / 8, 1, jnp.finfo(w.dtype).max)) / 2)
-    t, _ = jax.lax.while_loop(
-        lambda s: s[1] < 1,
-        lambda s: (4 * _newton(Q, s[1] * w, s[0], 1e-3), 4 * s[1]),
-        (shrink * w, shrink),
-    )
+    """Return the ``t`` at which `_residual` is zero, or NaN if it cannot be found."""
+    t = _first_guess(Q, w)
     rounding = _ROUNDINGS * jnp.finfo(w.dtype).eps
     tolerance = jnp.maximum(_TOLERANCE, rounding) + rounding * jnp.abs(w).sum()
     t = _newton(Q, w, t, tolerance)
@@ -97,21 +137,26 @@ def _solve(Q: Any, w: Any) -> Any:
 
 @_solve.defjvp
 def _solve_jvp(primals: tuple, tangents: tuple) -> tuple:
-    t = _solve(*primals)
-    change = tangents[1] + tangents[0] @ softplus(-t)
-    return t, jnp.linalg.solve(_newton_matrix(primals[0], t), change)
+    """Differentiate the equation for ``t``, since JAX cannot reverse the loops that solve it."""
+    Q, w = primals
+    dQ, dw = tangents
+    t = _solve(Q, w)
+    return t, jnp.linalg.solve(_newton_matrix(Q, t), dw + dQ @ softplus(-t))
 
 
 @jax_funcify.register(SoftProjection)
 def _projection(op: SoftProjection, **kwargs: Any) -> Callable:
     def project(G: Any, Q: Any, w: Any) -> tuple:
         t = _solve(jnp.asarray(Q), w)
-        near = jnp.minimum(t, 37.0)
-        odds = jnp.exp(near)
-        factor = jnp.linalg.cholesky(Q + jnp.diag(odds + 1e-13))
+        capped = jnp.minimum(t, _FAR)
+        odds = jnp.exp(capped)
+        factor = jnp.linalg.cholesky(Q + jnp.diag(odds + _JITTER))
         F = jax.scipy.linalg.solve_triangular(factor, jnp.eye(len(t)), lower=True)
-        log_det = near.sum() - 2 * jnp.log(jnp.diag(factor)).sum()
-        pull = (1 - odds * (F**2).sum(0)) * (1 + odds)
-        return softplus(-t), log_det, F @ pull @ F, jnp.zeros_like(t), F, jnp.ones(())
+        log_det = capped.sum() - 2 * jnp.log(jnp.diag(factor)).sum()
+        leverage = 1 - odds * (F**2).sum(0)
+        log_det_slope = F @ (leverage * (1 + odds)) @ F
+        diagonal = jnp.zeros_like(t)
+        sign = jnp.ones(())
+        return softplus(-t), log_det, log_det_slope, diagonal, F, sign
 
     return project

@@ -1,6 +1,9 @@
-"""The softened projection as a PyTensor Op."""
+"""The softened projection as a PyTensor Op.
 
-from typing import Any
+See docs/mathematics.md, "The softened projection".
+"""
+
+from typing import Any, override
 
 import numpy as np
 import pytensor.tensor as pt
@@ -15,40 +18,53 @@ from fatso_pm.transforms.projection import soft_projection
 
 
 class SoftProjection(Op):
-    """Computes `soft_projection`. Only its first two outputs are differentiable.
+    """Computes `soft_projection` for the rows ``G``, their Gram matrix ``Q`` and slacks ``w``.
 
-    They depend on ``G`` through ``Q = G G'`` alone, so the gradient goes to ``Q``.
+    The outputs are the push of each row and the log Jacobian, which are differentiable, and then
+    what their derivatives need: the log Jacobian's gradient in ``w``, and ``diagonal``, ``F`` and
+    ``sign``, with ``d push / d w = -diag(diagonal) - sign * F' F``. ``F`` is padded to a square.
+
+    The first two depend on ``G`` through ``Q = G G'`` alone, so the gradient goes to ``Q``.
     """
 
     __props__ = ()
     gufunc_signature = "(m,d),(m,m),(m)->(m),(),(m),(m),(m,m),()"
 
+    @override
     def make_node(self, G: Any, Q: Any, w: Any) -> Apply:
         inputs = [pt.as_tensor(value).astype("float64") for value in (G, Q, w)]
         kinds = [pt.dvector, pt.dscalar, pt.dvector, pt.dvector, pt.dmatrix, pt.dscalar]
         return Apply(self, inputs, [kind() for kind in kinds])
 
+    @override
     def perform(self, node: Apply, inputs: list, outputs: list) -> None:
         *results, F, sign = soft_projection(*(np.array(value, order="C") for value in inputs))
-        results += [np.pad(F, ((0, F.shape[1] - len(F)), (0, 0))), sign]
-        for output, result in zip(outputs, results, strict=True):
-            output[0] = np.asarray(result)
+        rows, columns = F.shape
+        results += [np.pad(F, ((0, columns - rows), (0, 0))), sign]
+        for storage, result in zip(outputs, results, strict=True):
+            storage[0] = np.asarray(result)
 
+    @override
     def infer_shape(self, *args: Any) -> list:
-        m = args[-1][2]
-        return [m, (), m, m, m + m, ()]
+        *_, input_shapes = args  # the arguments before them vary with PyTensor's version
+        _G, _Q, (m,) = input_shapes
+        return [(m,), (), (m,), (m,), (m, m), ()]
 
+    @override
     def pullback(self, inputs: list, outputs: list, cotangents: list) -> list:
-        push, _, gradient, diagonal, F, sign = outputs
-        in_push, in_log_det = cotangents[:2]
-        in_w, in_gram = pt.zeros_like(inputs[2]), pt.zeros_like(inputs[1])
-        if not isinstance(in_push.type, DisconnectedType):
-            in_w -= diagonal * in_push + sign * pt.dot(pt.dot(F, in_push), F)
-        if not isinstance(in_log_det.type, DisconnectedType):
-            in_w += in_log_det * gradient
-            in_gram -= in_log_det * (pt.diag(diagonal) + sign * F.T @ F)
+        G, Q, w = inputs
+        push, _, log_det_slope, diagonal, F, sign = outputs
+        # Each grad_x is the gradient of the final cost in x.
+        grad_push, grad_log_det, *_ = cotangents
+        grad_w = pt.zeros_like(w)
+        grad_Q = pt.zeros_like(Q)
+        if not isinstance(grad_push.type, DisconnectedType):
+            grad_w -= diagonal * grad_push + sign * pt.dot(pt.dot(F, grad_push), F)
+        if not isinstance(grad_log_det.type, DisconnectedType):
+            grad_w += grad_log_det * log_det_slope
+            grad_Q -= grad_log_det * (pt.diag(diagonal) + sign * F.T @ F)
         # A change in Q acts on the push as a change of dQ @ push in w would.
-        return [pt.zeros_like(inputs[0]), in_gram + pt.outer(in_w, push), in_w]
+        return [pt.zeros_like(G), grad_Q + pt.outer(grad_w, push), grad_w]
 
 
 @register_cached_numba(SoftProjection)
@@ -67,4 +83,5 @@ def _numba_projection(op: SoftProjection, node: Apply, **kwargs: Any) -> tuple[A
 def project(G: Any, Q: Any, w: Any) -> tuple[Any, Any]:
     """Return the push of each row and the log Jacobian, for slacks ``w`` on the last axis."""
     op = SoftProjection() if w.ndim == 1 else pt.blockwise.Blockwise(SoftProjection())
-    return op(G, Q, w)[:2]
+    push, log_det, *_ = op(G, Q, w)
+    return push, log_det

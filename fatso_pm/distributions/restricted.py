@@ -1,8 +1,11 @@
-"""The law of a distribution that is restricted to a set."""
+"""The law of a distribution that is restricted to a set.
+
+See docs/mathematics.md, "Random parameters in a restricted prior".
+"""
 
 from collections.abc import Callable
 from functools import singledispatch
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 import pytensor.tensor as pt
@@ -18,38 +21,42 @@ from fatso_pm.distributions.transform import SetTransform
 INSIDE = "inside_the_set"  # find_map enforces the rules itself, and looks for this name
 # Storing a point moves each entry by half a unit in its last place; sums move it by a few more.
 _ROUNDINGS = 4
-_LEAST_REACH = 1e-3  # of a coefficient's unit: entries near zero still carry others' rounding
+_LEAST_MAGNITUDE = 1e-3  # of a coefficient's unit: entries near zero still carry others' rounding
+# In the units of a nonlinear rule's g, which has no scale of its own: rounding of terms up to 1e3.
 _FUNCTION_TOLERANCE = 1e-12
 
 
 @singledispatch
-def _holds(rule: Curved, x: Any, reach: Any, tolerance: float) -> Any:
+def _holds(rule: Curved, x: Any, magnitude: Any, tolerance: float) -> Any:
+    """Say whether ``x`` meets a rule, if each entry may be off by ``tolerance * magnitude``."""
     raise NotImplementedError
 
 
 @_holds.register
-def _(rule: Ball, x: Any, reach: Any, tolerance: float) -> Any:
+def _ball_holds(rule: Ball, x: Any, magnitude: Any, tolerance: float) -> Any:
     return pt.dot(pt.abs(x), rule.weights) <= rule.radius * (1 + tolerance)
 
 
 @_holds.register
-def _(rule: Semidefinite, x: Any, reach: Any, tolerance: float) -> Any:
+def _semidefinite_holds(rule: Semidefinite, x: Any, magnitude: Any, tolerance: float) -> Any:
     k = len(rule.constant)
     matrix = rule.constant + dot(rule.entries, x).reshape((*x.shape[:-1], k, k))
-    size = dot(abs(rule.entries), reach).max(-1) + np.abs(rule.constant).max()
+    size = dot(abs(rule.entries), magnitude).max(-1) + np.abs(rule.constant).max()
     finite = pt.switch(pt.isfinite(matrix), matrix, 0.0)
-    return pt.linalg.eigh(finite)[0][..., 0] >= -tolerance * size
+    eigenvalues, _ = pt.linalg.eigh(finite)
+    least = eigenvalues[..., 0]
+    return least >= -tolerance * size
 
 
 @_holds.register
-def _(rule: Nonlinear, x: Any, reach: Any, tolerance: float) -> Any:
+def _nonlinear_holds(rule: Nonlinear, x: Any, magnitude: Any, tolerance: float) -> Any:
     arguments = frozen(dot(rule.inputs, x) + rule.shift)
     worst = rule.function.symbolic(arguments).max(-1)
     if not rule.convex:
         return worst <= 0
     if tolerance == TOLERANCE:
         return worst <= _FUNCTION_TOLERANCE
-    # g has no scale of its own, so allow what rounding its arguments can do to it.
+    # In single precision, allow what rounding g's arguments can do to it.
     effect = pt.abs(pt.grad(worst.sum(), arguments) * arguments)
     return worst <= tolerance * pt.switch(pt.isfinite(effect), effect, 0.0).sum(-1)
 
@@ -59,11 +66,11 @@ def inside(rules: ConstraintSet, x: Any, units: np.ndarray, dtype: str = "float6
     """Say whether each point on the last axis is in the set, to the rounding of ``dtype``."""
     tolerance = max(TOLERANCE, _ROUNDINGS * float(np.finfo(dtype).eps))
     x = x.astype("float64")
-    reach = pt.abs(x) + _LEAST_REACH * units
-    checks = [_holds(rule, x, reach, tolerance) for rule in rules.curved]
+    magnitude = pt.abs(x) + _LEAST_MAGNITUDE * units
+    checks = [_holds(rule, x, magnitude, tolerance) for rule in rules.curved]
     if len(rules.b):
         excess = dot(rules.A, x) - rules.b
-        allowed = tolerance * (dot(abs(rules.A), reach) + np.abs(rules.b))
+        allowed = tolerance * (dot(abs(rules.A), magnitude) + np.abs(rules.b))
         checks.append(pt.all(pt.switch(rules.equal, pt.abs(excess), excess) <= allowed, axis=-1))
     verdict = pt.all(pt.stack(checks), axis=0)
     verdict.name = INSIDE
@@ -87,7 +94,12 @@ class ConstrainedRV(LawRV):
 
 
 class Restricted(Law):
-    """The parameters are the base, the log of its mass in the set, and the transform's two."""
+    """A base distribution's density inside ``rules``, divided by its mass there.
+
+    The parameters are the base, the log of that mass, and the transform's ``scale_ratio`` and
+    ``precision_ratio``. ``units`` are the coefficients' typical sizes. ``resize(base, batch)``
+    builds the variable for another batch shape.
+    """
 
     name = "Constrained"
     shown = 1
@@ -99,28 +111,45 @@ class Restricted(Law):
         units: np.ndarray,
         resize: Callable | None = None,
     ) -> None:
-        self.rules, self.transform, self.units, self.resize = rules, transform, units, resize
+        self.rules = rules
+        self.transform = transform
+        self.units = units
+        self.resize = resize
 
     def variable(
-        self, draw: Any, base: Any, log_mass: Any = 0.0, width: Any = 1.0, gain: Any = 1.0
+        self,
+        draw: Any,
+        base: Any,
+        log_mass: Any = 0.0,
+        scale_ratio: Any = 1.0,
+        precision_ratio: Any = 1.0,
     ) -> Any:
-        extras = (pt.as_tensor(value).astype(base.dtype) for value in (log_mass, width, gain))
+        """Return a variable with this law, whose forward draws are those of ``draw``."""
+        others = [
+            pt.as_tensor(value).astype(base.dtype)
+            for value in (log_mass, scale_ratio, precision_ratio)
+        ]
         draw = draw.astype(base.dtype)
         draw = pt.specify_shape(draw, (*draw.type.shape[:-1], self.rules.size))
-        return ConstrainedRV.make(self, draw, base, *extras)
+        return ConstrainedRV.make(self, draw, base, *others)
 
+    @override
     def logp(self, value: Any, *params: Any) -> Any:
-        base, log_mass = params[:2]
+        base, log_mass, *_ = params
         logp = vector_logp(base, value) - log_mass
         if not len(self.rules):
             return logp
         return pt.switch(inside(self.rules, value, self.units, base.dtype), logp, -np.inf)
 
+    @override
     def support_point(self, rv: Any, *params: Any) -> Any:
         if self.rules.convex:
             free = pt.zeros(max(self.transform.dimension, 1), dtype=rv.dtype)
             return self.transform.backward(free, *params)
-        return constant(self.units * deepest_point(self.rules.in_units(self.units))[0])
+        point, *_ = deepest_point(self.rules.in_units(self.units))
+        return constant(self.units * point)
 
+    @override
     def resized(self, size: tuple, *params: Any) -> Any:
-        return self.resize(params[0], size) if self.resize else super().resized(size)
+        base, *_ = params
+        return self.resize(base, size) if self.resize else super().resized(size)

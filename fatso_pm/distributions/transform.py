@@ -1,7 +1,16 @@
-"""The bijection from free coordinates onto the interior of a constraint set."""
+"""The bijection from free coordinates onto the interior of a constraint set.
+
+It is an affine map, then a map for each group of walls, then the chart. Each map here has
+``apply``, which returns the image and the log Jacobian, and its inverse ``undo``. See
+docs/mathematics.md, "Sampling on a set".
+
+Two inputs let the maps adapt to the model's other variables, and both are typically 1:
+``scale_ratio`` is the prior's scale over its typical value, and ``precision_ratio`` is the typical
+sigma squared over sigma squared.
+"""
 
 import math
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 import pytensor.tensor as pt
@@ -20,93 +29,129 @@ from fatso_pm.transforms.placement import (
     Polyhedron,
 )
 
-# Stands in for an infinite width, whose gradient is NaN. JAX may have only single precision.
+# Stands in for an interval's infinite length, whose gradient is NaN. It is beyond any slack, yet
+# finite in single precision, which may be all that JAX has.
 _ENDLESS = 1e30
+# The radial map's q is at least this, so that it is near the identity well inside the set.
+_LEAST_RADIAL_POWER = 8.0
 
 
 class _FixedMap:
-    def __init__(self, affine: Fixed, width: Any, gain: Any) -> None:
-        self.affine, self.width = affine, width
-        self.variances = pt.atleast_1d(width**2)
+    """``y = centre + scale_ratio * root @ z``, which is placed from the prior alone."""
+
+    def __init__(self, affine: Fixed, scale_ratio: Any, precision_ratio: Any) -> None:
+        self.affine = affine
+        self.scale_ratio = scale_ratio
+        self.variances = pt.atleast_1d(scale_ratio**2)
 
     def apply(self, z: Any) -> tuple[Any, Any]:
-        affine, width = self.affine, self.width
-        log_det = affine.log_det + len(affine.centre) * pt.log(width)
-        return constant(affine.centre) + width * dot(affine.root, z), log_det
+        affine = self.affine
+        log_det = affine.log_det + len(affine.centre) * pt.log(self.scale_ratio)
+        return constant(affine.centre) + self.scale_ratio * dot(affine.root, z), log_det
 
     def undo(self, y: Any) -> Any:
-        return dot(self.affine.inverse, y - constant(self.affine.centre)) / self.width
+        return dot(self.affine.inverse, y - constant(self.affine.centre)) / self.scale_ratio
 
 
 class _ConditionalMap:
-    def __init__(self, affine: Conditional, width: Any, gain: Any) -> None:
-        self.affine, self.width = affine, width
-        self.variance = 1 / (gain * constant(affine.precision) + 1 / width**2)
-        self.sd, pull = pt.sqrt(self.variance), constant(affine.shift)
+    """``y = centre + root @ u``, with ``u`` from a Gaussian approximation to the posterior.
+
+    Along the axes that the data inform, ``u`` has ``mean`` and ``sd``. In all other directions it
+    keeps the prior's sd, which is ``scale_ratio``. See docs/mathematics.md, "Whitening".
+    """
+
+    def __init__(self, affine: Conditional, scale_ratio: Any, precision_ratio: Any) -> None:
+        self.affine = affine
+        self.scale_ratio = scale_ratio
+        self.variance = 1 / (precision_ratio * constant(affine.precision) + 1 / scale_ratio**2)
+        self.sd = pt.sqrt(self.variance)
         self.centre = constant(affine.centre)
+        linear_term = constant(affine.shift)
         if affine.prior_mean.any():
-            pull -= width * constant(affine.precision * affine.prior_mean_along)
-            self.centre += width * constant(affine.through_root(affine.prior_mean))
-        self.mean = gain * self.variance * pull
+            linear_term -= scale_ratio * constant(affine.precision * affine.prior_mean_along)
+            self.centre += scale_ratio * constant(affine.through_root(affine.prior_mean))
+        self.mean = precision_ratio * self.variance * linear_term
 
     @property
     def variances(self) -> Any:
-        return pt.concatenate([self.variance, pt.atleast_1d(self.width**2)])
+        """The variance along each informed axis, and then that of all other directions."""
+        return pt.concatenate([self.variance, pt.atleast_1d(self.scale_ratio**2)])
 
     def apply(self, z: Any) -> tuple[Any, Any]:
-        affine, width = self.affine, self.width
+        affine = self.affine
+        prior_sd = self.scale_ratio
         if affine.axes is None:
             u = self.sd * z + self.mean
         else:
             axes = constant(affine.axes)
-            u = width * z + pt.dot(axes, (self.sd - width) * pt.dot(z, axes) + self.mean)
-        root, dense = constant(affine.root), affine.root.ndim == 2
-        volume = np.linalg.slogdet(affine.root)[1] if dense else np.log(affine.root).sum()
-        rest = constant(len(affine.centre) - len(affine.precision))
-        log_det = pt.log(self.sd).sum() + rest * pt.log(width) + volume
-        return self.centre + (pt.dot(root, u) if dense else root * u), log_det
+            u = prior_sd * z + pt.dot(axes, (self.sd - prior_sd) * pt.dot(z, axes) + self.mean)
+        if affine.root.ndim == 2:
+            step = pt.dot(constant(affine.root), u)
+            root_log_det = np.linalg.slogdet(affine.root).logabsdet
+        else:
+            step = constant(affine.root) * u
+            root_log_det = np.log(affine.root).sum()
+        uninformed = constant(len(affine.centre) - len(affine.precision))
+        log_det = pt.log(self.sd).sum() + uninformed * pt.log(prior_sd) + root_log_det
+        return self.centre + step, log_det
 
     def undo(self, y: Any) -> Any:
-        affine, width = self.affine, self.width
-        y = y - self.centre
-        u = pt.dot(np.linalg.inv(affine.root), y) if affine.root.ndim == 2 else y / affine.root
+        affine = self.affine
+        prior_sd = self.scale_ratio
+        step = y - self.centre
+        if affine.root.ndim == 2:
+            u = pt.dot(np.linalg.inv(affine.root), step)
+        else:
+            u = step / affine.root
         if affine.axes is None:
             return (u - self.mean) / self.sd
         along = pt.dot(u, affine.axes)
-        return u / width + pt.dot(affine.axes, (along - self.mean) / self.sd - along / width)
+        return u / prior_sd + pt.dot(affine.axes, (along - self.mean) / self.sd - along / prior_sd)
 
 
 class _IntervalMap:
-    """``softplus(a) - softplus(a - width)`` of each slack: the identity far from both ends."""
+    """``softplus(a) - softplus(a - length)`` of each slack ``a``: the identity far from both ends.
+
+    Slacks and lengths are in units of the softness. A slack is measured from the lower end, or
+    from the upper end if that is the only one. See docs/mathematics.md, "Intervals".
+    """
 
     def __init__(self, wall: Intervals, softness: Any) -> None:
-        rising, width = np.isfinite(wall.lower), wall.upper - wall.lower
-        self.edge = constant(np.where(rising, wall.lower, wall.upper))
-        self.unit = constant(np.where(rising, 1.0, -1.0)) * softness
-        self.closed = np.isfinite(width).any()
-        if self.closed:
-            self.width = constant(np.where(np.isfinite(width), width, _ENDLESS)) / softness
+        has_lower = np.isfinite(wall.lower)
+        length = wall.upper - wall.lower
+        self.edge = constant(np.where(has_lower, wall.lower, wall.upper))
+        self.unit = constant(np.where(has_lower, 1.0, -1.0)) * softness
+        self.two_sided = np.isfinite(length).any()
+        if self.two_sided:
+            self.length = constant(np.where(np.isfinite(length), length, _ENDLESS)) / softness
             self.ends = constant(wall.lower), constant(wall.upper)
 
     def apply(self, y: Any) -> tuple[Any, Any]:
         a = (y - self.edge) / self.unit
-        tail = pt.softplus(-a)
-        x = pt.switch(a > 0, y + self.unit * tail, self.edge + self.unit * pt.softplus(a))
-        if not self.closed:
-            return x, -tail.sum(-1)
-        over = pt.softplus(a - self.width)
-        log_det = pt.log1mexp(-self.width) - tail - over
-        return pt.clip(x - self.unit * over, *self.ends), log_det.sum(-1)
+        near_push = pt.softplus(-a)
+        # The two branches are equal, and each keeps its digits on its own side of the edge.
+        x = pt.switch(a > 0, y + self.unit * near_push, self.edge + self.unit * pt.softplus(a))
+        if not self.two_sided:
+            return x, -near_push.sum(-1)
+        far_push = pt.softplus(a - self.length)
+        log_det = pt.log1mexp(-self.length) - near_push - far_push
+        return pt.clip(x - self.unit * far_push, *self.ends), log_det.sum(-1)
 
     def undo(self, x: Any) -> Any:
         slack = (x - self.edge) / self.unit
-        shift = pt.log1mexp(-slack) - (pt.log1mexp(slack - self.width) if self.closed else 0)
-        return x + self.unit * shift
+        far_shift = pt.log1mexp(slack - self.length) if self.two_sided else 0
+        return x + self.unit * (pt.log1mexp(-slack) - far_shift)
 
 
 class _ProjectionMap:
+    """Pushes a point into a polyhedron, along directions that are fixed.
+
+    See docs/mathematics.md, "The softened projection".
+    """
+
     def __init__(self, wall: Polyhedron, softness: Any) -> None:
-        self.wall, self.softness = wall, softness[0]
+        self.wall = wall
+        self.softness = softness[0]  # one value serves every row
 
     def _slack(self, y: Any) -> Any:
         return (constant(self.wall.h) - dot(self.wall.G, y)) / self.softness
@@ -120,13 +165,21 @@ class _ProjectionMap:
         return x - self.softness * dot(self.wall.directions, pt.log1mexp(-self._slack(x)))
 
 
-class _FollowingMap:
+class _AdaptiveProjectionMap:
+    """Pushes a point into a polyhedron, in the metric of the current ``variances``.
+
+    See docs/mathematics.md, "The adaptive projection".
+    """
+
     def __init__(self, wall: AdaptivePolyhedron, variances: Any) -> None:
-        rows, self.wall = constant(wall.G @ wall.directions), wall
+        self.wall = wall
+        rows = constant(wall.G @ wall.directions)
         whitened = rows * pt.sqrt(variances)
-        sd = pt.sqrt((whitened**2).sum(-1))
-        self.whitened, self.softness = whitened / sd[:, None], wall.sharpness**0.5 * sd
-        self.moves = wall.sharpness**0.5 * rows * variances / sd[:, None]
+        row_sd = pt.sqrt((whitened**2).sum(-1))
+        self.whitened = whitened / row_sd[:, None]
+        self.softness = wall.sharpness**0.5 * row_sd
+        # How far a unit push of each row moves the point along each of the wall's directions.
+        self.moves = wall.sharpness**0.5 * rows * variances / row_sd[:, None]
 
     def _slack(self, y: Any) -> Any:
         return (constant(self.wall.h) - dot(self.wall.G, y)) / self.softness
@@ -140,23 +193,29 @@ class _FollowingMap:
 
 
 class _RadialMap:
-    """``step / (1 + gauge**q)**(1 / q)`` about the centre."""
+    """``step / (1 + gauge**q)**(1 / q)`` about the centre, where q is ``power``.
+
+    Only a cone has a softness. It is unchanged by scaling, so its centre can move out with the
+    prior's scale. See docs/mathematics.md, "The radial map".
+    """
 
     def __init__(self, wall: ConvexBody, softness: Any) -> None:
-        self.wall, self.d = wall, len(wall.centre)
-        self.power, self.size = max(8.0, self.d / 2), 1.0 if softness is None else softness[0]
-        self.centre = self.size * constant(wall.centre)
+        self.wall = wall
+        self.dimension = len(wall.centre)
+        self.power = max(_LEAST_RADIAL_POWER, self.dimension / 2)
+        self.scale = 1.0 if softness is None else softness[0]
+        self.centre = self.scale * constant(wall.centre)
 
-    def _exponent(self, y: Any) -> Any:
-        return self.power * log_gauge(self.wall, (y - self.centre) / self.size)
+    def _log_powered_gauge(self, y: Any) -> Any:
+        return self.power * log_gauge(self.wall, (y - self.centre) / self.scale)
 
     def apply(self, y: Any) -> tuple[Any, Any]:
-        shrink = pt.softplus(self._exponent(y)) / self.power
-        x = self.centre + (y - self.centre) * pt.exp(-shrink)[..., None]
-        return x, -(self.d + self.power) * shrink
+        log_shrink = pt.softplus(self._log_powered_gauge(y)) / self.power
+        x = self.centre + (y - self.centre) * pt.exp(-log_shrink)[..., None]
+        return x, -(self.dimension + self.power) * log_shrink
 
     def undo(self, x: Any) -> Any:
-        growth = pt.exp(-pt.log1mexp(self._exponent(x)) / self.power)
+        growth = pt.exp(-pt.log1mexp(self._log_powered_gauge(x)) / self.power)
         return self.centre + (x - self.centre) * growth[..., None]
 
 
@@ -172,9 +231,10 @@ _MAPS: dict[type, Any] = {
 class SetTransform(Transform):
     """Maps free coordinates through a `Placement`.
 
-    The variable's last two inputs are the placement's ``width`` and ``gain``. A set that is a
+    The variable's last two inputs are ``scale_ratio`` and ``precision_ratio``. A set that is a
     single point gets one free coordinate with a standard normal density, since samplers need one.
     The work is done in double precision, and only the result is rounded to the variable's type.
+    For the last step, see docs/mathematics.md, "The chart".
     """
 
     name = "constrained"
@@ -184,54 +244,69 @@ class SetTransform(Transform):
         self.placement = placement
         self.dimension = placement.chart.dimension
 
-    def _maps(self, width: Any, gain: Any) -> tuple[Any, list[tuple[np.ndarray, Any]]]:
+    def _wall_map(self, wall: Any, affine_map: Any) -> tuple[np.ndarray, Any]:
+        """Return the coordinates on which a group of walls acts, and its map."""
+        if isinstance(wall, AdaptivePolyhedron):
+            along_axes = affine_map.variances[:-1]
+            return np.arange(self.dimension), _AdaptiveProjectionMap(wall, along_axes)
+        softness = None
+        if wall.variance_weights is not None:
+            softness = pt.sqrt(dot(wall.variance_weights, affine_map.variances))
+        place = wall.part.place if isinstance(wall, ConvexBody) else wall.place
+        return place, _MAPS[type(wall)](wall, softness)
+
+    def _maps(self, scale_ratio: Any, precision_ratio: Any) -> tuple[Any, list]:
+        """Return the affine map, and the `_wall_map` of each group of walls."""
         affine = self.placement.affine
-        width, gain = (pt.as_tensor(value).astype("float64") for value in (width, gain))
-        first, walls = _MAPS[type(affine)](affine, width, gain), []
-        for wall in self.placement.walls:
-            if isinstance(wall, AdaptivePolyhedron):
-                walls.append((np.arange(self.dimension), _FollowingMap(wall, first.variances[:-1])))
-                continue
-            softness = (
-                None
-                if wall.variance_weights is None
-                else pt.sqrt(dot(wall.variance_weights, first.variances))
-            )
-            place = wall.part.place if isinstance(wall, ConvexBody) else wall.place
-            walls.append((place, _MAPS[type(wall)](wall, softness)))
-        return first, walls
+        scale_ratio = pt.as_tensor(scale_ratio).astype("float64")
+        precision_ratio = pt.as_tensor(precision_ratio).astype("float64")
+        affine_map = _MAPS[type(affine)](affine, scale_ratio, precision_ratio)
+        return affine_map, [self._wall_map(wall, affine_map) for wall in self.placement.walls]
 
     @double_precision()
-    def apply(self, z: Any, width: Any, gain: Any) -> tuple[Any, Any]:
+    def apply(self, z: Any, scale_ratio: Any, precision_ratio: Any) -> tuple[Any, Any]:
         """Return the point of the set, and the log Jacobian for volume within its affine hull."""
-        chart, d = self.placement.chart, self.dimension
+        chart = self.placement.chart
+        d = self.dimension
         if d == 0:
-            return constant(chart.origin) + 0 * z, -(z[..., 0] ** 2 + math.log(2 * math.pi)) / 2
-        first, walls = self._maps(width, gain)
-        y, log_det = first.apply(z.astype("float64"))
-        for place, wall in walls:
-            inside, more = wall.apply(take(y, place, d))
-            y, log_det = put(y, place, d, inside), log_det + more
+            normal_logp = -(z[..., 0] ** 2 + math.log(2 * math.pi)) / 2
+            return constant(chart.origin) + 0 * z, normal_logp  # 0 * z lends the batch's shape
+        affine_map, wall_maps = self._maps(scale_ratio, precision_ratio)
+        y, log_det = affine_map.apply(z.astype("float64"))
+        for place, wall_map in wall_maps:
+            inside, wall_log_det = wall_map.apply(take(y, place, d))
+            y = put(y, place, d, inside)
+            log_det = log_det + wall_log_det
         for chain in chart.chains:
             y = y[..., chain].set(pt.cumsum(y[..., chain], axis=-1))
         x = constant(chart.origin) + dot(chart.basis, y)
         return x, log_det + constant(chart.log_volume)
 
+    @override
     def backward(self, value: Any, *inputs: Any) -> Any:
-        x = self.apply(value, *inputs[-2:])[0].astype(value.dtype)
-        return pt.specify_shape(x, (*value.type.shape[:-1], len(self.placement.chart.origin)))
+        *_, scale_ratio, precision_ratio = inputs
+        x, _log_det = self.apply(value, scale_ratio, precision_ratio)
+        p = len(self.placement.chart.origin)
+        return pt.specify_shape(x.astype(value.dtype), (*value.type.shape[:-1], p))
 
+    @override
     def log_jac_det(self, value: Any, *inputs: Any) -> Any:
-        log_det = self.apply(value, *inputs[-2:])[1]
+        *_, scale_ratio, precision_ratio = inputs
+        _x, log_det = self.apply(value, scale_ratio, precision_ratio)
         return pt.zeros_like(value[..., 0]) + log_det.astype(value.dtype)
 
+    @override
     @double_precision()
     def forward(self, value: Any, *inputs: Any) -> Any:
-        chart, d, value = self.placement.chart, self.dimension, pt.as_tensor(value)
+        chart = self.placement.chart
+        d = self.dimension
+        value = pt.as_tensor(value)
         if d == 0:
             return pt.zeros_like(value[..., :1])
-        first, walls = self._maps(*inputs[-2:])
+        *_, scale_ratio, precision_ratio = inputs
+        affine_map, wall_maps = self._maps(scale_ratio, precision_ratio)
         y = dot(chart.inverse, value - chart.origin)
-        for place, wall in reversed(walls):
-            y = put(y, place, d, wall.undo(take(y, place, d)))
-        return pt.specify_shape(first.undo(y).astype(value.dtype), (*value.type.shape[:-1], d))
+        for place, wall_map in reversed(wall_maps):
+            y = put(y, place, d, wall_map.undo(take(y, place, d)))
+        z = affine_map.undo(y).astype(value.dtype)
+        return pt.specify_shape(z, (*value.type.shape[:-1], d))

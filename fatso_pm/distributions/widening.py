@@ -2,6 +2,7 @@
 
 A transform softens each wall over about one prior sd. Under a much wider prior that wall would be
 hard, and NUTS would diverge at it. Under a narrower one it is only softer than it need be.
+So the factor found here is the transform's ``scale_ratio``.
 """
 
 from typing import Any
@@ -43,7 +44,8 @@ _BOUNDED_SPREAD = 0.25  # about the sd of a uniform on the unit interval
 
 def _custom_spreads(rv: Any) -> list:
     """Return how far a `pm.CustomDist` moves as each draw inside it moves by its own spread."""
-    graph, given = inner_graph(rv), rv.owner.inputs
+    graph = inner_graph(rv)
+    given = rv.owner.inputs
     steps = ancestors([graph], blockers=given)
     centres = {v: support_point_alone(v) for v in steps if is_random_variable(v) and v not in given}
     if graph in centres:
@@ -59,7 +61,8 @@ def _custom_spreads(rv: Any) -> list:
 
 def _spreads(rv: Any) -> list:
     """Return graphs that grow in proportion to a distribution's spread."""
-    op, params = rv.owner.op, parameters(rv)
+    op = rv.owner.op
+    params = parameters(rv)
     if isinstance(op, TruncatedRV):
         return _spreads(untruncated(rv))
     if isinstance(op, CustomSymbolicDistRV):
@@ -69,9 +72,11 @@ def _spreads(rv: Any) -> list:
     if op.name in _POSITIVE:
         return [support_point_alone(rv)]
     if op.name == "asymmetriclaplace":
-        return [1 / params[0]]
+        rate, *_ = params
+        return [1 / rate]
     if op.name in ("multivariate_normal", "multivariate_studentt"):
-        return [pt.sqrt(pt.diagonal(params[-1], axis1=-2, axis2=-1))]
+        *_, covariance = params
+        return [pt.sqrt(pt.diagonal(covariance, axis1=-2, axis2=-1))]
     parts = [param for param in params if is_random_variable(param) and not param.name]
     return [spread for part in parts for spread in _spreads(part)]
 
@@ -85,9 +90,10 @@ def widening(rv: Any, p: int) -> Any:
         spread = without_dims(typical(spread))
         if not data_in(spread) or is_random(spread):
             continue
-        by_coefficient = evaluate([spread])[0].shape[-1:] == (p,)
+        (values,) = evaluate([spread])
+        by_coefficient = values.shape[-1:] == (p,)
         spread = spread.max(tuple(range(spread.ndim - 1))) if by_coefficient else spread.max()
-        (now,) = evaluate([spread])
-        if np.all((now > 0) & (now < np.inf)):
-            factor = pt.maximum(factor, (spread / now.astype(float)).max())
+        (at_placement,) = evaluate([spread])
+        if np.all((at_placement > 0) & (at_placement < np.inf)):
+            factor = pt.maximum(factor, (spread / at_placement.astype(float)).max())
     return factor
