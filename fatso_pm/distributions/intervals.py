@@ -20,6 +20,7 @@ class Support(NamedTuple):
 
     @property
     def is_everything(self) -> bool:
+        """Whether this is all real numbers, for any values of the parameters."""
         unbounded = np.all(self.lower == -np.inf) and np.all(self.upper == np.inf)
         return bool(unbounded and self.fixed and self.total is None)
 
@@ -35,6 +36,7 @@ GAP = (
 
 
 def between(lower: Any, upper: Any, total: float | None = None, fixed: bool = True) -> Support:
+    """Return a `Support` with its ends as arrays of floats."""
     return Support(np.asarray(lower, dtype=float), np.asarray(upper, dtype=float), total, fixed)
 
 
@@ -44,6 +46,7 @@ UNIT = between(0, 1)
 
 
 def overlap(a: Support, b: Support) -> Support:
+    """Intersect two intervals entry by entry."""
     lower, upper = np.maximum(a.lower, b.lower), np.minimum(a.upper, b.upper)
     return between(lower, upper, fixed=a.fixed and b.fixed)
 
@@ -63,6 +66,7 @@ def union(parts: Sequence[Support]) -> Support:
 
 
 def add(a: Support, b: Support) -> Support:
+    """Return the range of a sum of independent values."""
     if a.is_everything or b.is_everything:
         return LINE
     return between(a.lower + b.lower, a.upper + b.upper, fixed=a.fixed and b.fixed)
@@ -75,6 +79,7 @@ def _unmoved_by(a: Support, factor: Support) -> bool:
 
 
 def multiply(a: Support, b: Support) -> Support:
+    """Return the range of a product of independent values."""
     with np.errstate(invalid="ignore"):
         corners = [x * y for x in (a.lower, a.upper) for y in (b.lower, b.upper)]
     # Zero times infinity adds nothing to the other three corners.
@@ -86,7 +91,8 @@ def multiply(a: Support, b: Support) -> Support:
 def image(function: Callable, a: Support) -> Support:
     """Map an interval through a function that is monotone on each side of zero."""
     # The sign of a zero decides the side from which a pole, as in 1 / x, is approached.
-    lower, upper = np.where(a.lower == 0, 0.0, a.lower), np.where(a.upper == 0, -0.0, a.upper)
+    lower = np.where(a.lower == 0, 0.0, a.lower)
+    upper = np.where(a.upper == 0, -0.0, a.upper)
     crosses = (lower < 0) & (upper > 0)
     sides = [(lower, np.where(crosses, -0.0, upper)), (np.where(crosses, 0.0, lower), upper)]
     parts = []

@@ -29,13 +29,14 @@ from fatso_pm.distributions.intervals import (
 )
 from fatso_pm.distributions.pymc_private import PositiveContinuous, UnitContinuous
 
+# The grid has six points in each power of ten. An end below its least size counts as zero.
 _SIZES = np.logspace(-12, 12, 145)
 _GRID = np.r_[-_SIZES, 0.0, _SIZES]
 _DRAWS = 30  # they find a support that is too narrow for the grid
 _HALVINGS = 52  # the bits of a double
 _UNDERFLOW = 80.0  # exp(-80) is near the least float32, so a smaller density may round to zero
-_NEARBY = 0.01
-_VECTOR_SIZES = (0.1, 1.0, 10.0, 1000.0)
+_NEARBY = 0.01  # of an end's size: close enough that a tail which underflows is already tiny
+_VECTOR_SIZES = (0.1, 1.0, 10.0, 1000.0)  # sds of the random vectors at which a density is tried
 
 _WAY_OUT = (
     "Write it as pm.CustomDist.dist(..., dist=...) from PyMC's own distributions, or use a "
@@ -62,6 +63,7 @@ def _log_density(dist: Any) -> tuple[Callable[[Any], np.ndarray], tuple, bool]:
 
 
 def _likely_points(dist: Any) -> list[np.ndarray]:
+    """Return support points and draws, as far as the distribution has them."""
     points = []
     for make in (support_point, lambda d: d):
         try:
@@ -79,14 +81,38 @@ def _edge(logp: Callable, inside: np.ndarray, outside: np.ndarray) -> np.ndarray
     for _ in range(_HALVINGS):
         middle = (inside + outside) / 2
         positive = logp(middle) > -np.inf
-        inside, outside = np.where(positive, middle, inside), np.where(positive, outside, middle)
+        inside = np.where(positive, middle, inside)
+        outside = np.where(positive, outside, middle)
     return inside
 
 
 def _declared(dist: Any) -> Support:
+    """Return the support that the distribution's class in PyMC stands for."""
     if isinstance(dist.owner.op, PositiveContinuous):
         return POSITIVE
     return UNIT if isinstance(dist.owner.op, UnitContinuous) else LINE
+
+
+def _refuse_gaps(points: np.ndarray, positive: np.ndarray) -> None:
+    """Refuse a density that is zero between two of the sorted points at which it is positive."""
+    positive_before = np.logical_or.accumulate(positive)
+    positive_after = np.logical_or.accumulate(positive[::-1])[::-1]
+    # A density may vanish at zero alone, as abs(x) * exp(-x**2) does.
+    if (positive_before & positive_after & ~positive & (points != 0)).any():
+        raise SupportError(GAP)
+
+
+def _end(logp: Callable, points: np.ndarray, index: np.ndarray, side: int, peak: Any) -> np.ndarray:
+    """Return the lower (``side=-1``) or upper end, from the outermost point that has density."""
+    beyond = np.clip(index + side, 0, len(points) - 1)
+    inside, outside = (np.take_along_axis(points, i[None], 0).squeeze(0) for i in (index, beyond))
+    end = _edge(logp, inside, outside)
+    at_zero = np.abs(end) <= _SIZES.min()
+    # A tail that only underflows is already tiny a little before its seeming end.
+    nearby = logp(end - side * _NEARBY * np.abs(end))
+    underflows = ~at_zero & (-np.inf < nearby) & (nearby < peak - _UNDERFLOW)
+    endless = (beyond == index) | underflows
+    return np.where(endless, side * np.inf, np.where(at_zero, 0.0, end))
 
 
 def _probe_scalars(dist: Any) -> Support:
@@ -96,29 +122,18 @@ def _probe_scalars(dist: Any) -> Support:
     positive = values > -np.inf
     if not positive.any(0).all():
         raise SupportError(f"no value was found at which its density is positive. {_WAY_OUT}")
-    first, last = positive.argmax(0), len(points) - 1 - positive[::-1].argmax(0)
-    # A density may vanish at zero alone, as abs(x) * exp(-x**2) does.
-    spanned = np.logical_or.accumulate(positive) & np.logical_or.accumulate(positive[::-1])[::-1]
-    if (spanned & ~positive & (points != 0)).any():
-        raise SupportError(GAP)
+    _refuse_gaps(points, positive)
 
-    peak, ends = np.where(np.isfinite(values), values, -np.inf).max(0), []
-    for index, step in ((first, -1), (last, 1)):
-        beyond = np.clip(index + step, 0, len(points) - 1)
-        inside, outside = (np.take_along_axis(points, i[None], 0)[0] for i in (index, beyond))
-        end = _edge(logp, inside, outside)
-        at_zero = np.abs(end) <= _SIZES[0]
-        # A tail that only underflows is already tiny a little before its seeming end.
-        nearby = logp(end - step * _NEARBY * np.abs(end))
-        underflows = ~at_zero & (-np.inf < nearby) & (nearby < peak - _UNDERFLOW)
-        endless = (beyond == index) | underflows
-        ends.append(np.where(endless, step * np.inf, np.where(at_zero, 0.0, end)))
-
+    first = positive.argmax(0)
+    last = len(points) - 1 - positive[::-1].argmax(0)
+    peak = np.where(np.isfinite(values), values, -np.inf).max(0)
+    lower = _end(logp, points, first, -1, peak)
+    upper = _end(logp, points, last, 1, peak)
     if not reads_data and all(constant_value(param) is not None for param in parameters(dist)):
-        return between(ends[0], ends[1])
+        return between(lower, upper)
     # The ends were seen at one value of the parameters, so only the class can vouch for them.
     declared = _declared(dist)
-    agrees = np.allclose(ends[0], declared.lower) and np.allclose(ends[1], declared.upper)
+    agrees = np.allclose(lower, declared.lower) and np.allclose(upper, declared.upper)
     return declared._replace(fixed=bool(agrees))
 
 

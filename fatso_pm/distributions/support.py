@@ -96,45 +96,73 @@ class _UnreadableError(Exception):
 
 
 def _scalar_name(variable: Any) -> str:
+    """Name the function, such as "Exp", that made a variable entry by entry; or return ""."""
     op = getattr(variable.owner, "op", None)
     return type(op.scalar_op).__name__ if isinstance(op, Elemwise) else ""
 
 
+def _rearranged(op: Any, inner: Support) -> Support:
+    """Return the range of an array whose entries were moved or selected."""
+    alike = inner.lower.size == inner.upper.size == 1 and inner.total is None
+    if alike:
+        return between(inner.lower.item(), inner.upper.item(), fixed=inner.fixed)
+    if isinstance(op, DimShuffle) and op.is_left_expand_dims:
+        return inner
+    raise _UnreadableError
+
+
+def _arithmetic(variable: Any, operands: list[Support]) -> Support:
+    """Return the range of a function that acts entry by entry, from those of its operands."""
+    node = variable.owner
+    name = _scalar_name(variable)
+    if any(operand.total is not None for operand in operands):
+        raise _UnreadableError
+
+    def function(x: np.ndarray) -> np.ndarray:
+        (value,) = evaluate([node.op(constant(x))])
+        return value
+
+    if name in _MONOTONE:
+        (argument,) = operands
+        return image(function, argument)
+    if name == "Add":
+        return reduce(add, operands)
+    if name == "Mul":
+        return reduce(multiply, operands)
+    if name == "Sub":
+        left, right = operands
+        return add(left, image(np.negative, right))
+    if name == "TrueDiv":
+        numerator, denominator = operands
+        return multiply(numerator, image(np.reciprocal, denominator))
+    if name == "Pow":
+        base, exponent = node.inputs
+        base_range, exponent_range = operands
+        if (fixed_exponent := constant_value(exponent)) is not None:
+            return image(lambda x: x**fixed_exponent, base_range)
+        if (fixed_base := constant_value(base)) is not None:
+            return image(lambda x: fixed_base**x, exponent_range)
+    raise _UnreadableError
+
+
 def _last_step(variable: Any, support: Callable[[Any], Support]) -> Support:
     """Return the range of a graph from those of the inputs of its last step."""
-    if variable.owner is None:
+    node = variable.owner
+    if node is None:
         raise _UnreadableError
-    op, inputs, name = variable.owner.op, variable.owner.inputs, _scalar_name(variable)
-    if isinstance(op, Alloc | SpecifyShape) or (name == "Cast" and "float" in variable.dtype):
-        return support(inputs[0])
-    if isinstance(op, DimShuffle | Subtensor):
-        inner = support(inputs[0])
-        alike = inner.lower.size == inner.upper.size == 1 and inner.total is None
-        if alike:
-            return between(inner.lower.item(), inner.upper.item(), fixed=inner.fixed)
-        if isinstance(op, DimShuffle) and op.is_left_expand_dims:
-            return inner
-        raise _UnreadableError
-    if name == "Second":
-        return support(inputs[1])
+    name = _scalar_name(variable)
+    if isinstance(node.op, Alloc | SpecifyShape) or (name == "Cast" and "float" in variable.dtype):
+        value, *_lengths = node.inputs
+        return support(value)
+    if isinstance(node.op, DimShuffle | Subtensor):
+        array, *_indices = node.inputs
+        return _rearranged(node.op, support(array))
+    if name == "Second":  # PyTensor's way to broadcast a value to the shape of a template
+        _template, value = node.inputs
+        return support(value)
     if not name:
         raise _UnreadableError
-    first, *others = map(support, inputs)
-    if any(part.total is not None for part in (first, *others)):
-        raise _UnreadableError
-    if name in _MONOTONE:
-        return image(lambda x: evaluate([op(constant(x))])[0], first)
-    if name in ("Add", "Mul"):
-        return reduce(add if name == "Add" else multiply, others, first)
-    if name == "Sub":
-        return add(first, image(np.negative, others[0]))
-    if name == "TrueDiv":
-        return multiply(first, image(np.reciprocal, others[0]))
-    if name == "Pow" and (exponent := constant_value(inputs[1])) is not None:
-        return image(lambda x: x**exponent, first)
-    if name == "Pow" and (root := constant_value(inputs[0])) is not None:
-        return image(lambda x: root**x, others[0])
-    raise _UnreadableError
+    return _arithmetic(variable, [support(value) for value in node.inputs])
 
 
 def _range(param: Any) -> Support:
@@ -151,6 +179,7 @@ def _range(param: Any) -> Support:
 
 
 def _from_to(lower: Any, upper: Any = None) -> Support:
+    """Return the interval between two parameters, wherever they go."""
     start = _range(lower)
     stop = between(np.inf, np.inf) if upper is None else _range(upper)
     return between(start.lower, stop.upper, fixed=start.fixed and stop.fixed)
@@ -158,7 +187,8 @@ def _from_to(lower: Any, upper: Any = None) -> Support:
 
 def _of_custom(dist: Any) -> Support:
     """Follow the steps of a `pm.CustomDist` that was built from other distributions."""
-    graph, given = inner_graph(dist), list(dist.owner.inputs)
+    graph = inner_graph(dist)
+    given = list(dist.owner.inputs)
 
     def drawn(variable: Any) -> bool:
         above = ancestors([variable], blockers=given)
@@ -174,13 +204,17 @@ def _of_custom(dist: Any) -> Support:
             raise _UnreadableError
         return _last_step(variable, support)
 
+    def makes_atoms(step: Any) -> bool:
+        name = _scalar_name(step) if step.type == graph.type else ""
+        if name == "Switch":
+            _condition, *branches = step.owner.inputs
+            return not all(map(drawn, branches))
+        return name in _FLATTENING
+
     if dist.owner.op.inline_logprob:
-        for step in filter(drawn, ancestors([graph], blockers=given)):
-            name = _scalar_name(step) if step.type == graph.type else ""
-            if name in _FLATTENING or (
-                name == "Switch" and not all(map(drawn, step.owner.inputs[1:]))
-            ):
-                raise SupportError(_ATOMS)
+        steps = filter(drawn, ancestors([graph], blockers=given))
+        if any(map(makes_atoms, steps)):
+            raise SupportError(_ATOMS)
     try:
         return support(graph)
     except _UnreadableError:
@@ -195,13 +229,13 @@ def _of_mixture(dist: Any) -> Support:
             "be wrong. Mix the bases, and give the rules once."
         )
     parts = [_support(component) for component in components]
-    known = constant_value(weights)
+    fixed_weights = constant_value(weights)
     if len(components) == 1:
-        parts = _unstacked(
-            parts[0], dist.owner.op.ndim_supp, 1 if known is None else known.shape[-1]
-        )
-    if known is not None:
-        parts = [part for j, part in enumerate(parts) if known[..., j].any()]
+        (stacked,) = parts
+        count = 1 if fixed_weights is None else fixed_weights.shape[-1]
+        parts = _unstacked(stacked, dist.owner.op.ndim_supp, count)
+    if fixed_weights is not None:
+        parts = [part for j, part in enumerate(parts) if fixed_weights[..., j].any()]
     if len({part.total for part in parts}) > 1:
         raise SupportError("its components have different dimensions, so it has no density.")
     joined = union(parts)._replace(total=parts[0].total)
@@ -215,13 +249,14 @@ def _of_mixture(dist: Any) -> Support:
 def _unstacked(stacked: Support, ndim_supp: int, count: int) -> list[Support]:
     """Split the support of a mixture's components, which lie along one axis of a single dist."""
     template = np.zeros((count, *[1] * ndim_supp))
-    ends = np.broadcast_arrays(stacked.lower, stacked.upper, template)[:2]
+    *ends, _ = np.broadcast_arrays(stacked.lower, stacked.upper, template)
     lower, upper = (np.moveaxis(end, -1 - ndim_supp, 0) for end in ends)
     return [between(a, b, stacked.total, stacked.fixed) for a, b in zip(lower, upper, strict=True)]
 
 
 def _of_interpolated(dist: Any) -> Support:
-    points, density = (value.ravel() for value in evaluate(parameters(dist)[:2]))
+    x_points, pdf_points, *_ = parameters(dist)
+    points, density = (value.ravel() for value in evaluate([x_points, pdf_points]))
     pieces = np.flatnonzero((density[:-1] > 0) | (density[1:] > 0))
     if (np.diff(pieces) > 1).any():
         raise SupportError(GAP)
@@ -237,7 +272,8 @@ def _of_censored(dist: Any) -> Support:
 
 
 def _of_radial(dist: Any) -> Support:
-    radius = _support(parameters(dist)[1])
+    _ratio, radius_dist, _p = parameters(dist)
+    radius = _support(radius_dist)
     if not radius.fixed or radius.lower.any() or np.isfinite(radius.upper).any():
         raise SupportError(
             "a bounded radius confines it to a ball or a shell, which rules cannot describe. Use "
@@ -254,6 +290,7 @@ def _of_constrained(dist: Any) -> Support:
 
 
 def _support(dist: Any) -> Support:
+    """Return any distribution's support: from a table, from its parts, or by probing it."""
     op = dist.owner.op
     if not dist.dtype.startswith("float") or isinstance(op, pm.DiracDelta):
         raise SupportError(_ATOMS)
@@ -284,12 +321,21 @@ def _support(dist: Any) -> Support:
 def support_of(dist: Any, random_ends: bool = False) -> Support:
     """Return the interval on which each entry has a positive density.
 
-    Ends that move with data or with other variables are refused. With ``random_ends``, the result
-    then bounds every value that the distribution can take.
+    Parameters
+    ----------
+    dist
+        A distribution of scalars or of vectors.
+    random_ends
+        Whether to accept ends that move with data or with other variables.
+
+    Returns
+    -------
+    Support
+        The ends. If they move, these bound every value that the distribution can take.
 
     Raises
     ------
-    ValueError
+    SupportError
         If the distribution has atoms or gaps, or its support cannot be found.
     """
     try:
@@ -305,15 +351,13 @@ def support_of(dist: Any, random_ends: bool = False) -> Support:
 
 
 def interior_point(dist: Any) -> Any:
-    """Return a graph for a point strictly inside a scalar distribution's support.
-
-    That is PyMC's support point, unless it lies outside, as it can after truncation.
-    """
-    lower, upper = support_of(dist, random_ends=True)[:2]
+    """Return a graph for a point strictly inside a scalar distribution's support."""
+    lower, upper, *_ = support_of(dist, random_ends=True)
     step = np.maximum(1.0, np.abs(np.where(np.isfinite(lower), lower, upper)))
     with np.errstate(invalid="ignore"):
         one_sided = np.where(np.isfinite(lower), lower + step, upper - step)
         fallback = np.where(np.isfinite(upper - lower), (lower + upper) / 2, one_sided)
+    # PyMC's own point can lie outside, as after truncation.
     point = support_point(dist)
     inside = (point > lower) & (point < upper)
     return pt.switch(inside, point, np.nan_to_num(fallback, neginf=0.0)).astype(dist.dtype)
