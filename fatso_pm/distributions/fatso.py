@@ -1,164 +1,26 @@
-"""The FATSO distribution."""
+"""The FATSO distribution as users call it, and the checks of its arguments."""
 
-import math
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.dist_math import check_parameters
-from pymc.distributions.distribution import Continuous, SymbolicRandomVariable
-from pymc.distributions.shape_utils import change_dist_size
+from pymc.distributions.distribution import Continuous
 
 from fatso_pm.distributions.arguments import by_batch_dims, check_last_axis, refuse_rng
-from fatso_pm.distributions.direction import direction
+from fatso_pm.distributions.fatso_rv import FATSORV, RadialFATSORV, StudentFATSORV
 from fatso_pm.distributions.graph import is_random_variable, vector_length
-from fatso_pm.distributions.pymc_private import (
-    check_dist_not_registered,
-    normalize_rng_param,
-    printed_as,
-    register_logp,
-    register_support_point,
-    rv_size_is_none,
-)
-from fatso_pm.distributions.pytensor_private import normalize_size_param
-from fatso_pm.distributions.support import interior_point, support_of
+from fatso_pm.distributions.pymc_private import check_dist_not_registered
+from fatso_pm.distributions.support import support_of
 from fatso_pm.errors import given, listing
 from fatso_pm.geometry.parameters import lam_to_scale, to_ratio
-from fatso_pm.geometry.volume import KNOTS, log_volume, volume_spline
 
 _PARAMETERS = ("m", "rho", "ratio", "lam", "scale", "nu")
 _PYMC_KEYWORDS = ("rng", "return_next_rng")  # what PyMC itself passes to a `.dist()` with a shape
 
 
-def norm(value: Any, ratio: Any) -> Any:
-    """Return the norm over the last axis. The tiny term keeps the gradient finite at the origin."""
-    s1, s2 = pt.abs(value).sum(-1), pt.sqr(value).sum(-1)
-    return (s1 + pt.sqrt(s1**2 + (ratio**2 - 1) * s2 + np.finfo(s1.dtype).tiny ** 0.6)) / (
-        ratio + 1
-    )
-
-
-def _log_volume(p: int, ratio: Any) -> Any:
-    """Return the unit ball's log volume: exact for a constant ratio, and otherwise a spline."""
-    if isinstance(ratio, pt.TensorConstant):
-        return np.vectorize(log_volume)(p, ratio.data.astype(float)).astype(ratio.dtype)
-    at = pt.clip(pt.log(pt.maximum(ratio.astype("float64") - 1, 1e-30)), KNOTS[0], KNOTS[-1] - 1e-9)
-    at = pt.switch(pt.isnan(at), 0.0, at)
-    step = KNOTS[1] - KNOTS[0]
-    piece = pt.floor((at - KNOTS[0]) / step).astype("int64")
-    t = at - KNOTS[0] - step * piece
-    a, b, c, d = (pt.constant(row)[piece] for row in volume_spline(p))
-    return (((a * t + b) * t + c) * t + d).astype(ratio.dtype)
-
-
-@printed_as("FATSO")
-class FATSORV(SymbolicRandomVariable):
-    """A radius times a direction. The parameters are the ratio, those of the radius, and p."""
-
-    name = "fatso"
-    extended_signature = "[rng],[size],(),(),()->[rng],(p)"
-
-    @classmethod
-    def rv_op(cls, *params: Any, size: Any = None, rng: Any = None) -> Any:
-        ratio, *law, p = map(pt.as_tensor, params)
-        rng, size = normalize_rng_param(rng), normalize_size_param(size)
-        batch = pt.broadcast_shape(ratio, *law) if rv_size_is_none(size) else tuple(size)
-        law = cls.resized(law, batch)
-        length = int(p.data)
-        next_rng, unit = direction(
-            ratio, np.zeros(length), size=batch, rng=rng, return_next_rng=True
-        )
-        next_rng, radius = cls.draw_radius(next_rng, batch, length, *law)
-        inputs = [rng, size, ratio, *law, p]
-        draw = (unit * radius[..., None]).astype(unit.dtype)
-        return cls(inputs=inputs, outputs=[next_rng, draw])(*inputs)
-
-    @staticmethod
-    def resized(law: list, batch: tuple) -> list:
-        return law
-
-    @staticmethod
-    def draw_radius(rng: Any, batch: tuple, p: int, *law: Any) -> tuple[Any, Any]:
-        rng, half_square = pt.random.gamma(
-            p / 2, scale=1.0, size=batch, rng=rng, return_next_rng=True
-        )
-        return rng, law[0] * pt.sqrt(2 * half_square)
-
-    @staticmethod
-    def profile(size: Any, p: int, *law: Any) -> Any:
-        """Return the log density at norm ``size``, before dividing by the unit ball's volume."""
-        (scale,) = law
-        constant = math.lgamma(p / 2 + 1) + p / 2 * math.log(2)
-        logp = -((size / scale) ** 2) / 2 - p * pt.log(scale) - constant
-        return check_parameters(logp, scale > 0, msg="scale > 0")
-
-
-@printed_as("StudentFATSO")
-class StudentFATSORV(FATSORV):
-    name = "student_fatso"
-    extended_signature = "[rng],[size],(),(),(),()->[rng],(p)"
-
-    @staticmethod
-    def draw_radius(rng: Any, batch: tuple, p: int, *law: Any) -> tuple[Any, Any]:
-        scale, nu = law
-        rng, radius = FATSORV.draw_radius(rng, batch, p, scale)
-        rng, precision = pt.random.gamma(
-            nu / 2, scale=2 / nu, size=batch, rng=rng, return_next_rng=True
-        )
-        return rng, radius / pt.sqrt(precision)
-
-    @staticmethod
-    def profile(size: Any, p: int, *law: Any) -> Any:
-        scale, nu = law
-        constant = pt.gammaln((nu + p) / 2) - pt.gammaln(nu / 2) - math.lgamma(p / 2 + 1)
-        logp = (
-            constant
-            - p / 2 * pt.log(nu * scale**2)
-            - (nu + p) / 2 * pt.log1p((size / scale) ** 2 / nu)
-        )
-        return check_parameters(logp, scale > 0, nu > 0, msg="scale > 0, nu > 0")
-
-
-@printed_as("RadialFATSO")
-class RadialFATSORV(FATSORV):
-    name = "radial_fatso"
-
-    @staticmethod
-    def resized(law: list, batch: tuple) -> list:
-        return [change_dist_size(law[0], batch)]
-
-    @staticmethod
-    def draw_radius(rng: Any, batch: tuple, p: int, *law: Any) -> tuple[Any, Any]:
-        return rng, law[0]
-
-    @staticmethod
-    def profile(size: Any, p: int, *law: Any) -> Any:
-        return pm.logp(law[0], size, warn_rvs=False) - math.log(p) - (p - 1) * pt.log(size)
-
-
-@register_logp(FATSORV)
-def _fatso_logp(op: FATSORV, values: Any, rng: Any, size: Any, *params: Any, **kwargs: Any) -> Any:
-    ratio, *law, length = params
-    p = int(length.data)
-    value = pt.specify_shape(values[0], (*[None] * (values[0].ndim - 1), p))
-    logp = op.profile(norm(value, ratio), p, *law) - _log_volume(p, ratio)
-    if not rv_size_is_none(size) and size.type.shape[0]:
-        logp = logp + pt.zeros(size)
-    return check_parameters(logp, ratio > 1, msg="selectivity > 1")
-
-
-@register_support_point(FATSORV)
-def _fatso_support_point(op: FATSORV, rv: Any, rng: Any, size: Any, *params: Any) -> Any:
-    # The origin is the mode, but far from the typical set, and singular under some radius laws.
-    ratio, *law, length = params
-    p = int(length.data)
-    radius = interior_point(law[0]) if isinstance(op, RadialFATSORV) else law[0] * math.sqrt(p)
-    signs = np.resize([1.0, -1.0], p)
-    return pt.full_like(rv, (radius / norm(pt.as_tensor(signs), ratio))[..., None] * signs)
-
-
 def _checked(name: str, value: Any, least: float) -> Any:
+    """Return a graph as it is, or numbers as an array if they are finite and above ``least``."""
     value = by_batch_dims(name, value, None)
     if isinstance(value, pt.Variable) and not isinstance(value, pt.TensorConstant):
         if is_random_variable(value) and value.name is None:
@@ -196,6 +58,47 @@ def _check_radius(radius: Any) -> None:
         raise ValueError("radius must be a continuous distribution on positive numbers.")
 
 
+def _as_ratio(spelling: str, selectivity: Any, p: int) -> Any:
+    """Convert a selectivity that was given as ``m``, ``rho`` or ``ratio``."""
+    value = _checked(spelling, selectivity, 1)
+    if not isinstance(value, np.ndarray):
+        # A random value below 1 must reach the density's own check as 1, and not as NaN.
+        value = pt.maximum(value, 1)
+    return to_ratio(spelling, value, p)
+
+
+def _radius_law(
+    ratio: Any, p: int, lam: Any, scale: Any, nu: Any, radius: Any
+) -> tuple[type[FATSORV], list]:
+    """Return the kind of variable that the arguments ask for, and its radius's parameters."""
+    if radius is not None:
+        _check_radius(radius)
+        return RadialFATSORV, [radius]
+    if lam is not None:
+        scale = lam_to_scale(_checked("lam", lam, 0), ratio=ratio, p=p)
+    else:
+        scale = _checked("scale", scale, 0)
+    if nu is not None:
+        return StudentFATSORV, [scale, _checked("nu", nu, 0)]
+    return FATSORV, [scale]
+
+
+def _as_graph(value: Any) -> Any:
+    if isinstance(value, pt.Variable):
+        return value
+    return pt.constant(value, dtype=pm.pytensorf.floatX(value).dtype)
+
+
+def _check_shared(params: list, shape: Any) -> None:
+    """Refuse parameters with axes of their own if the variable is a single vector."""
+    axes = len(shape) if isinstance(shape, tuple | list) else 1
+    if axes == 1 and any(param.ndim for param in params):
+        raise ValueError(
+            "FATSO's parameters are shared by all coefficients, and broadcast over the other "
+            "axes only. For a batch, give the whole shape, as in shape=(groups, p)."
+        )
+
+
 class FATSO(Continuous):
     r"""The FATSO distribution of a vector, whose modes select variables.
 
@@ -206,18 +109,41 @@ class FATSO(Continuous):
 
     Parameters
     ----------
-    m, rho, ratio
+    name : str
+        The variable's name in the model.
+    m, rho, ratio : float or tensor
         The selectivity, above 1: give exactly one. ``m`` and ``rho`` are the paper's. ``ratio``
         keeps its meaning for any number of coefficients.
-    lam, scale
-        The strength: give exactly one, or ``radius``. ``scale`` is the standard deviation of one
-        coefficient when all others are zero, which is larger than the marginal one.
-    nu
+    lam, scale : float or tensor
+        The strength, above 0: give exactly one, or ``radius``. ``scale`` is the standard deviation
+        of one coefficient when all others are zero, which is larger than the marginal one.
+    nu : float or tensor, optional
         Degrees of freedom, for Student-t tails.
-    radius
-        A positive ``.dist()``: the law of ``N(beta)`` itself.
-    dims, shape
-        The last axis gives the number of coefficients.
+    radius : unnamed distribution, optional
+        A positive scalar ``.dist()``: the law of ``N(beta)`` itself.
+    dims, shape : str, int or tuple
+        The variable's axes. The last gives the number of coefficients, p.
+    **kwargs
+        What PyMC takes for any named variable, such as ``observed`` and ``initval``.
+
+    Returns
+    -------
+    TensorVariable
+        The variable, with the shape ``(..., p)``, added to the current model.
+
+    Raises
+    ------
+    ValueError
+        If the selectivity or the strength is missing, given twice or out of range; if ``nu`` comes
+        with ``radius``; or if ``dims``, ``shape`` and ``observed`` do not give one p.
+    TypeError
+        If a keyword is unknown, or ``radius`` is not a scalar ``.dist()``.
+    KeyError
+        If the last dim is unknown to the model.
+
+    Notes
+    -----
+    The norm and the normaliser are derived in docs/mathematics.md, "FATSO is a squared norm".
 
     Examples
     --------
@@ -233,12 +159,16 @@ class FATSO(Continuous):
 
     rv_type = FATSORV
 
-    class rv_op:  # noqa: N801 - PyMC calls this with the parameters that `dist` passes on
+    class rv_op:  # noqa: N801
+        """What PyMC calls with the parameters that `dist` passes on."""
+
         ndim_supp = 1
 
+        @override
         def __new__(cls, kind: type[FATSORV], *params: Any, **kwargs: Any) -> Any:
             return kind.rv_op(*params, **kwargs)
 
+    @override
     def __new__(cls, name: str, **kwargs: Any) -> Any:
         refuse_rng("FATSO", kwargs)
         check_last_axis(kwargs)
@@ -259,11 +189,45 @@ class FATSO(Continuous):
         radius: Any = None,
         **kwargs: Any,
     ) -> Any:
-        """Return the distribution without a name. Inside `Constrained`, ``shape`` is optional."""
+        """Return the distribution without a name, to draw from, evaluate or restrict.
+
+        Parameters
+        ----------
+        m, rho, ratio : float or tensor
+            The selectivity, above 1: give exactly one.
+        lam, scale : float or tensor
+            The strength, above 0: give exactly one, or ``radius``.
+        nu : float or tensor, optional
+            Degrees of freedom, for Student-t tails.
+        radius : unnamed distribution, optional
+            A positive scalar ``.dist()``: the law of the norm itself.
+        **kwargs
+            Only ``shape``, whose last axis gives the number of coefficients, p. It may be left out
+            for the base of a `Constrained`.
+
+        Returns
+        -------
+        TensorVariable
+            The distribution, with the shape ``(..., p)``. Without ``shape``, a stand-in that
+            `Constrained` will size.
+
+        Raises
+        ------
+        ValueError
+            If the selectivity or the strength is missing, given twice or out of range, or if
+            ``nu`` comes with ``radius``.
+        TypeError
+            If a keyword is unknown, or ``radius`` is not a scalar ``.dist()``.
+
+        Examples
+        --------
+        >>> pm.draw(FATSO.dist(ratio=2, scale=1, shape=3), draws=5, random_seed=0).shape
+        (5, 3)
+        """
         _check_keywords(kwargs)
         spellings = {"m": m, "rho": rho, "ratio": ratio}
         spelling = str(given("selectivity", required=True, **spellings))
-        strength = given("strength", required=True, lam=lam, scale=scale, radius=radius)
+        given("strength", required=True, lam=lam, scale=scale, radius=radius)
         if radius is not None and nu is not None:
             raise ValueError("Give nu or radius, not both: radius already sets the tails.")
         p = vector_length(kwargs.get("shape"))
@@ -273,32 +237,14 @@ class FATSO(Continuous):
             )
         if p < 1:
             raise ValueError("FATSO needs at least one coefficient.")
-        value = _checked(spelling, spellings[spelling], 1)
-        ratio = to_ratio(
-            spelling, value if isinstance(value, np.ndarray) else pt.maximum(value, 1), p
-        )
-        kind: type[FATSORV] = FATSORV
-        if strength == "radius":
-            _check_radius(radius)
-            kind, law = RadialFATSORV, [radius]
-        elif strength == "lam":
-            law = [lam_to_scale(_checked("lam", lam, 0), ratio=ratio, p=p)]
-        else:
-            law = [_checked("scale", scale, 0)]
-        if nu is not None:
-            kind, law = StudentFATSORV, [*law, _checked("nu", nu, 0)]
-        params = [
-            x if isinstance(x, pt.Variable) else pt.constant(x, dtype=pm.pytensorf.floatX(x).dtype)
-            for x in (ratio, *law)
-        ]
-        if isinstance(params[0], pt.TensorConstant) and (params[0].data <= 1).any():
-            raise ValueError(f"{spelling} rounds to 1 in {params[0].dtype}; give a larger one.")
-        axes = len(kwargs["shape"]) if isinstance(kwargs["shape"], tuple | list) else 1
-        if axes == 1 and any(param.ndim for param in params):
-            raise ValueError(
-                "FATSO's parameters are shared by all coefficients, and broadcast over the other "
-                "axes only. For a batch, give the whole shape, as in shape=(groups, p)."
-            )
+
+        ratio = _as_ratio(spelling, spellings[spelling], p)
+        kind, radius_params = _radius_law(ratio, p, lam, scale, nu, radius)
+        ratio = _as_graph(ratio)
+        if isinstance(ratio, pt.TensorConstant) and (ratio.data <= 1).any():
+            raise ValueError(f"{spelling} rounds to 1 in {ratio.dtype}; give a larger one.")
+        params = [ratio, *map(_as_graph, radius_params)]
+        _check_shared(params, kwargs["shape"])
         return super().dist([kind, *params, p], **kwargs)
 
 
@@ -307,6 +253,7 @@ class UnsizedFATSO:
 
     def __init__(self, arguments: dict[str, Any]) -> None:
         self.arguments = arguments
+        # Any length will do to report a bad argument now, at the call that gave it.
         self.sized(2)
 
     def sized(self, p: int, batch: tuple = ()) -> Any:
