@@ -1,8 +1,11 @@
-"""What is known about a base distribution: its symmetries, its random parts and its size."""
+"""What is known about a base distribution: its symmetries, its random parts and its size.
+
+For what the symmetries allow, see docs/mathematics.md, "Random parameters in a restricted prior".
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pymc as pm
@@ -13,7 +16,8 @@ from pytensor.graph.basic import Constant
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 
-from fatso_pm.distributions.fatso import FATSORV, RadialFATSORV
+from fatso_pm.distributions.fatso import UnsizedFATSO
+from fatso_pm.distributions.fatso_rv import FATSORV, RadialFATSORV
 from fatso_pm.distributions.graph import (
     constant_value,
     evaluate,
@@ -23,35 +27,49 @@ from fatso_pm.distributions.graph import (
     parameters,
     shape_of,
     support_point_alone,
+    vector_length,
 )
 from fatso_pm.distributions.pymc_private import (
     CustomDistRV,
     CustomSymbolicDistRV,
     TruncatedRV,
+    check_dist_not_registered,
     truncation_bounds,
     untruncated,
 )
 from fatso_pm.distributions.support import interior_point
 from fatso_pm.geometry.volume import marginal_scale
 
-# How many draws estimate a centre and a spread, and how many numbers they may hold in all.
-_FEWEST_DRAWS, _MOST_DRAWS, _MOST_NUMBERS = 50, 2000, 10**6
+# Draws estimate a centre and a spread: as many as fit in so many numbers (8 MB), within these
+# limits. Any estimate gives a valid transform, so a rough one will do.
+_MOST_NUMBERS = 10**6
+_FEWEST_DRAWS = 50
+_MOST_DRAWS = 2000
 _ONE_SD = (0.16, 0.5, 0.84)  # the quantiles of a normal's mean, and of one sd to each side
 
-# Op name: the positions of the location and of the scale, and whether it is symmetric.
+
+class _Family(NamedTuple):
+    """The positions of a family's location and scale among its parameters, if it has them."""
+
+    location: int | None
+    scale: int | None
+    symmetric: bool
+
+
+# By the name of the distribution's Op.
 _FAMILIES = {
-    "normal": (0, 1, True),
-    "laplace": (0, 1, True),
-    "cauchy": (0, 1, True),
-    "logistic": (0, 1, True),
-    "t": (1, 2, True),
-    "halfnormal": (0, 1, False),
-    "halfcauchy": (None, 0, False),
-    "halfstudentt": (None, 1, False),
-    "exponential": (None, 0, False),
-    "fatso": (None, 1, True),
-    "student_fatso": (None, 1, True),
-    "radial_fatso": (None, None, True),
+    "normal": _Family(location=0, scale=1, symmetric=True),
+    "laplace": _Family(location=0, scale=1, symmetric=True),
+    "cauchy": _Family(location=0, scale=1, symmetric=True),
+    "logistic": _Family(location=0, scale=1, symmetric=True),
+    "t": _Family(location=1, scale=2, symmetric=True),
+    "halfnormal": _Family(location=0, scale=1, symmetric=False),
+    "halfcauchy": _Family(location=None, scale=0, symmetric=False),
+    "halfstudentt": _Family(location=None, scale=1, symmetric=False),
+    "exponential": _Family(location=None, scale=0, symmetric=False),
+    "fatso": _Family(location=None, scale=1, symmetric=True),
+    "student_fatso": _Family(location=None, scale=1, symmetric=True),
+    "radial_fatso": _Family(location=None, scale=None, symmetric=True),
 }
 
 
@@ -91,7 +109,8 @@ def _entry_by_entry(rv: Any) -> bool:
 
 def _identically_distributed(rv: Any) -> bool:
     """Whether the entries on the last axis of a distribution of scalars share one law."""
-    op, params = rv.owner.op, parameters(rv)
+    op = rv.owner.op
+    params = parameters(rv)
     if rv.ndim == 0 or rv.type.shape[-1] == 1:
         return True
     if isinstance(op, CustomDistRV):
@@ -103,9 +122,11 @@ def _identically_distributed(rv: Any) -> bool:
             map(_same_along, truncation_bounds(rv))
         )
     elif isinstance(op, pm.Mixture):
+        # The last axis of the weights runs over the components, so the entries are on axis -2.
         weights, *components = params
         if len(components) == 1:
-            return all(_same_along(param, -2) for param in (weights, *parameters(components[0])))
+            (stacked,) = components
+            return all(_same_along(param, -2) for param in (weights, *parameters(stacked)))
         return _same_along(weights, -2) and all(map(_identically_distributed, components))
     elif op.name == "interpolated":
         return True
@@ -121,10 +142,12 @@ class Base:
 
     @property
     def op(self) -> Any:
+        """The PyTensor Op, which says what family the distribution belongs to."""
         return self.rv.owner.op
 
     @cached_property
     def params(self) -> list:
+        """The distribution's parameters, as graphs."""
         return parameters(self.rv)
 
     @cached_property
@@ -134,28 +157,32 @@ class Base:
 
     @property
     def is_scalar(self) -> bool:
+        """Whether this is a distribution of scalars, which must be resized to a vector."""
         return bool(self.op.ndim_supp == 0)
 
     @cached_property
     def independent(self) -> bool:
+        """Whether the coefficients are independent, given the parameters."""
         return _entry_by_entry(self.rv)
 
     @property
     def is_flat(self) -> bool:
+        """Whether the density is constant on its support, and so improper."""
         return self.op.name in ("flat", "half_flat")
 
     @cached_property
     def _centred(self) -> bool:
+        """Whether this is a known family whose location is a constant zero."""
         if self.op.name not in _FAMILIES:
             return False
-        location = _FAMILIES[self.op.name][0]
+        location = _FAMILIES[self.op.name].location
         value = 0.0 if location is None else constant_value(self.params[location])
         return value is not None and not np.any(value)
 
     @property
     def symmetric(self) -> bool:
         """Whether flipping the sign of any one coefficient leaves the density unchanged."""
-        return self._centred and _FAMILIES[self.op.name][2]
+        return self._centred and _FAMILIES[self.op.name].symmetric
 
     @cached_property
     def exchangeable(self) -> bool:
@@ -167,7 +194,7 @@ class Base:
     @cached_property
     def scale_position(self) -> int | None:
         """The position of the one random scale of a family centred at zero, if it is that."""
-        position = _FAMILIES[self.op.name][1] if self._centred else None
+        position = _FAMILIES[self.op.name].scale if self._centred else None
         if position is None or position not in self.random:
             return None
         return position if not self.is_scalar or _same_along(self.params[position]) else None
@@ -185,7 +212,8 @@ class Base:
         if isinstance(self.op, SymbolicRandomVariable):
             return Base(self.op.rebuild_rv(*params), self.p)
         rng = pt.random.shared_rng(seed=None)
-        return Base(self.op(*params, rng=rng, return_next_rng=True)[1], self.p)
+        _, rv = self.op(*params, rng=rng, return_next_rng=True)
+        return Base(rv, self.p)
 
     def sized(self, batch: tuple) -> Any:
         """Return a fresh copy with the shape ``(*batch, p)``."""
@@ -195,10 +223,11 @@ class Base:
     def own_shape(self) -> tuple[int, ...]:
         """The shape of ``rv`` as it was given."""
         lengths = shape_of(self.rv)
-        return tuple(n if isinstance(n, int) else int(evaluate([n])[0]) for n in lengths)
+        return tuple(n if isinstance(n, int) else int(*evaluate([n])) for n in lengths)
 
     @property
     def own_batch(self) -> tuple[int, ...]:
+        """The axes of `own_shape` before the coefficients."""
         return self.own_shape[:-1]
 
     @cached_property
@@ -217,22 +246,74 @@ class Base:
         """Flat bases have none, nor has `pm.ICAR`, or a `pm.CustomDist` with a density alone."""
         return isinstance(self.op, FATSORV) or (not self.is_flat and self._draws is not None)
 
+    def _fatso_spread(self) -> float:
+        """Approximate a FATSO coefficient's marginal sd, which needs no draws."""
+        if isinstance(self.op, RadialFATSORV):
+            ratio, radius_dist, *_ = self.params
+            scale = interior_point(radius_dist) / self.p**0.5
+        else:
+            ratio, scale, *_ = self.params
+        ratio, scale = (float(np.median(value)) for value in evaluate([ratio, scale]))
+        return scale * marginal_scale(self.p, ratio)
+
     def location_and_scale(self) -> tuple[np.ndarray, np.ndarray]:
         """Estimate each coefficient's centre and spread, at typical values of random parameters."""
         p = self.p
         if isinstance(self.op, FATSORV):
-            ratio, law = self.params[:2]
-            scale = interior_point(law) / p**0.5 if isinstance(self.op, RadialFATSORV) else law
-            ratio, scale = (float(np.median(value)) for value in evaluate([ratio, scale]))
-            return np.zeros(p), np.full(p, scale * marginal_scale(p, ratio))
+            return np.zeros(p), np.full(p, self._fatso_spread())
         if self._draws is None:
             (point,) = evaluate([support_point_alone(self.sized(self.own_batch))])
             return np.median(point.reshape(-1, p), axis=0).astype(float), np.ones(p)
         draws = self._draws
         if self.exchangeable:
+            # The coefficients share one law, so pool their draws.
             draws = np.moveaxis(draws, -1, 0).reshape(-1, draws.shape[1], 1)
         low, middle, high = np.quantile(draws, _ONE_SD, axis=0)
         # One transform serves the batch, and walls that are too soft cost less than too hard.
         spread = (high - low).max(0) / 2
         centre = np.zeros(1) if self.symmetric else np.median(middle, axis=0)
         return np.broadcast_to(centre, p), np.broadcast_to(np.where(spread > 0, spread, 1.0), p)
+
+
+def batch_of(base: Base, shape: tuple | None) -> tuple:
+    """Return the lengths of the axes before the last, once they are known to fit the base's."""
+    if shape is None:
+        return base.own_batch
+    batch = tuple(shape)[:-1]
+    own = base.own_batch
+    if not own:
+        return batch
+    lengths = tuple(vector_length((n,)) for n in batch)
+    pairs = zip(own[::-1], lengths[::-1], strict=False)
+    if len(own) > len(lengths) or any(n not in (1, wanted) for n, wanted in pairs):
+        raise ValueError(
+            f"dist has the batch shape {own}, which does not fit {lengths}, the axes of dims or "
+            "shape before the last. Give every axis, with the coefficients last."
+        )
+    return batch
+
+
+def base_of(dist: Any, shape: tuple | None, names: Any) -> Base:
+    """Check the base distribution, and settle the number of coefficients."""
+    lengths = {"shape": vector_length(shape), "names": None if names is None else len(names)}
+    if not isinstance(dist, UnsizedFATSO):
+        if not isinstance(dist, pt.Variable) or not is_random_variable(dist):
+            raise TypeError(
+                f"dist must be a .dist(), such as pm.Normal.dist(0, 1); got {dist!r}. Variables "
+                "of pymc.dims can be its parameters, as in pm.Normal.dist(mu.values, 1)."
+            )
+        check_dist_not_registered(dist)
+        if not dist.dtype.startswith("float") or dist.owner.op.ndim_supp > 1:
+            raise ValueError("dist must be a continuous distribution of scalars or of vectors.")
+        own = Base(dist, 0).own_shape
+        # Scalars on an axis of length 1 broadcast, unless nothing else gives a length.
+        if own and (own[-1] > 1 or dist.owner.op.ndim_supp or not any(lengths.values())):
+            lengths["dist"] = own[-1]
+    known = {source: length for source, length in lengths.items() if length is not None}
+    if len(set(known.values())) != 1 or not all(known.values()):
+        raise ValueError(
+            "The number of coefficients must come from dims, shape, names or dist, and agree; "
+            f"got {known}."
+        )
+    (p,) = set(known.values())
+    return Base(dist.sized(p) if isinstance(dist, UnsizedFATSO) else dist, p)

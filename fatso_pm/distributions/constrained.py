@@ -1,9 +1,13 @@
-"""Any continuous distribution, restricted to a constraint set."""
+"""Any continuous distribution, restricted to a constraint set.
+
+See docs/mathematics.md, "Random parameters in a restricted prior" for the normaliser, and
+docs/mathematics.md, "Prior draws on a set" for the draws.
+"""
 
 import warnings
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 import pymc as pm
@@ -16,28 +20,22 @@ from fatso_pm.constraints.labels import Labels, require_unique
 from fatso_pm.constraints.rules import compile_rules
 from fatso_pm.constraints.sets import ConstraintSet
 from fatso_pm.distributions.arguments import check_last_axis, check_names, listed_names, refuse_rng
-from fatso_pm.distributions.bases import Base
+from fatso_pm.distributions.bases import Base, base_of, batch_of
+from fatso_pm.distributions.boxes import box_draws, log_box_mass
 from fatso_pm.distributions.draws import (
     Refusal,
     Sampler,
     draw_with,
     fold,
     order_pattern,
-    truncated_normal,
 )
-from fatso_pm.distributions.fatso import UnsizedFATSO
 from fatso_pm.distributions.graph import (
     data_in,
     double_precision,
     given_parameters,
-    is_random_variable,
-    vector_length,
 )
 from fatso_pm.distributions.pymc_private import (
-    TruncatedRV,
-    check_dist_not_registered,
     convert_shape,
-    untruncated,
 )
 from fatso_pm.distributions.restricted import ConstrainedRV, Restricted, require_density
 from fatso_pm.distributions.support import support_of
@@ -56,67 +54,33 @@ _UNKNOWN_MASS = (
     "depends on them in no known form. Leaving that out would silently change their prior. Fix "
     "the parameters, or pass joint=True to restrict the joint law of parameters and coefficients."
 )
-_NO_TRUNCATED_DRAWS = (
-    "PyMC cannot draw from this base between bounds while its parameters are random. Call "
-    "pm.sample on the model without its observed data instead."
-)
+
+# Both are multiples of the units in which the numbers of the rules are close to 1.
+_FLAT_SPREAD = 10  # stands in for a flat base's sd: wide beside the set, as a flat density is
+_LARGEST_UNIT = 1e3  # units set the tolerance of the rules, which a vague prior must not loosen
 
 
 def own_support(dist: Any, names: list[str]) -> ConstraintSet:
     """Return the support of a distribution of the coefficients ``names``, as rules."""
     if isinstance(dist.owner.op, ConstrainedRV):
         return dist.owner.op.law.rules
-    support, p, source = support_of(dist), len(names), "the base distribution's support"
-    ends = [np.broadcast_to(end, (*end.shape[:-1], p)).reshape(-1, p) for end in support[:2]]
-    if any((end != end[0]).any() for end in ends):
-        raise ValueError("The base distribution's support must be the same across the batch.")
-    rules = ConstraintSet.between(sparse.eye_array(p), ends[0][0], ends[1][0], names, source)
+    support = support_of(dist)
+    p = len(names)
+    source = "the base distribution's support"
+
+    def for_each_coefficient(end: np.ndarray) -> np.ndarray:
+        members = np.broadcast_to(end, (*end.shape[:-1], p)).reshape(-1, p)
+        if (members != members[0]).any():
+            raise ValueError("The base distribution's support must be the same across the batch.")
+        return members[0]
+
+    lower, upper = for_each_coefficient(support.lower), for_each_coefficient(support.upper)
+    rules = ConstraintSet.between(sparse.eye_array(p), lower, upper, names, source)
     if support.total is None:
         return rules
     return rules & ConstraintSet.between(
         np.ones((1, p)), support.total, support.total, ["sum"], source
     )
-
-
-def _log_box_mass(
-    base: Any, rules: ConstraintSet, support: ConstraintSet, point: np.ndarray
-) -> Any:
-    """Sum the log probabilities of intervals, each from the tail that keeps its digits.
-
-    A bound beyond the support is no bound. ``point``, which is inside, stands in for the missing
-    ones, since a CDF's gradient can be NaN elsewhere.
-    """
-    (lower, upper), (first, last) = rules.box, support.box
-    below, above = lower > first, upper < last
-    a, b = np.where(below, lower, point), np.where(above, upper, point)
-    if not (below | above).any():
-        return 0.0
-    total = 0.0
-    if (below & ~above).any():
-        total += pt.switch(below & ~above, pm.logccdf(base, a), 0.0)
-    if (above & ~below).any():
-        total += pt.switch(above & ~below, pm.logcdf(base, b), 0.0)
-    if (below & above).any():
-        left = pm.logcdf(base, a) < np.log(0.5)
-        large = pt.switch(left, pm.logcdf(base, b), pm.logccdf(base, a))
-        small = pt.switch(left, pm.logcdf(base, a), pm.logccdf(base, b))
-        ratio = pt.switch(below & above, small - large, -1.0)
-        total += pt.switch(below & above, large + pt.log1mexp(ratio), 0.0)
-    return pt.as_tensor(total).sum(-1)
-
-
-def _box_draws(base: Base, rules: ConstraintSet, batch: tuple) -> Any:
-    """Draw independent scalars between bounds, at the drawn values of their parameters."""
-    shape = (*batch, base.p)
-    if base.op.name in ("normal", "truncated_normal"):
-        (mu, sigma), (lower, upper) = base.params[:2], rules.box
-        return truncated_normal(mu, sigma, lower, upper, shape)
-    rv = untruncated(base.rv) if isinstance(base.op, TruncatedRV) else base.rv
-    try:
-        lower, upper = (end.astype(rv.dtype) for end in rules.box)
-        return pm.Truncated.dist(Base(rv, base.p).sized(batch), lower, upper, shape=shape)
-    except NotImplementedError:
-        return draw_with(Refusal(_NO_TRUNCATED_DRAWS), shape)
 
 
 class _UserLaw(Restricted):
@@ -136,12 +100,15 @@ class _Restriction:
 
     @cached_property
     def whole(self) -> ConstraintSet:
+        """The user's rules together with the base's support."""
         return self.rules & self.support
 
     @cached_property
     def law(self) -> Restricted:
+        """The density and its transform, which all batch shapes share."""
         if self.base.is_flat:
-            location, units = require_point(self.whole), 10 * self.whole.units
+            location = require_point(self.whole)
+            units = _FLAT_SPREAD * self.whole.units
         else:
             location, units = self.base.location_and_scale()
         chart = make_chart(self.whole, units)
@@ -150,27 +117,31 @@ class _Restriction:
             # Far outside the set a prior piles up in a thin layer, and the walls would be made
             # too hard for the day it lies inside. So place it again, from the set's edge.
             placement = place_prior(chart, chart.point(placement.affine.centre), units)
-        units = np.minimum(units, 1e3 * self.whole.units)
+        units = np.minimum(units, _LARGEST_UNIT * self.whole.units)
         law = _UserLaw(self.whole, SetTransform(placement), units, self._resize)
         law.restriction = self
         return law
 
     @property
     def _location_varies(self) -> bool:
+        """Whether the base's centre can differ across its batch, or change with its data."""
         return bool(self.base.own_batch or any(map(data_in, self.base.params)))
 
     @cached_property
-    def width(self) -> Any:
+    def scale_ratio(self) -> Any:
+        """The base's scale over the one for which the transform was placed."""
         return widening(self.base.rv, self.base.p)
 
     def _resize(self, base: Any, size: tuple) -> Any:
         resized = replace(self, base=Base(base, self.base.p))
-        resized.__dict__.update(law=self.law, width=self.width)
+        # Fill the cached properties, so that the copy keeps this transform.
+        resized.__dict__.update(law=self.law, scale_ratio=self.scale_ratio)
         return resized.variable(size)
 
     def _folded(self, batch: tuple) -> Any:
         """Return exact draws by symmetry, if there are any. The set's mass is then constant."""
-        base, pattern = self.base, order_pattern(self.rules)
+        base = self.base
+        pattern = order_pattern(self.rules)
         if pattern is None or (not base.has_draws and not base.random):
             return None
         signs, chains = pattern
@@ -180,7 +151,8 @@ class _Restriction:
 
     def _sampled(self, base: Base, batch: tuple) -> Any:
         """Return draws from a base that has no random parameters."""
-        shape, whole = (*batch, base.p), self.whole
+        shape = (*batch, base.p)
+        whole = self.whole
         if base.is_flat and np.isfinite(whole.box).all() and not np.equal(*whole.box).any():
             base = Base(pm.Uniform.dist(*(end.astype(base.rv.dtype) for end in whole.box)), base.p)
         elif base.is_flat and not is_bounded(whole):
@@ -196,31 +168,43 @@ class _Restriction:
         """Return the variable, with the right normaliser for random parameters or an error."""
         sized = self.base.sized(batch)
         draw, log_mass = self._draw_and_log_mass(sized, batch)
-        return self.law.variable(draw, sized, log_mass, self.width)
+        return self.law.variable(draw, sized, log_mass, self.scale_ratio)
 
     def _draw_and_log_mass(self, sized: Any, batch: tuple) -> tuple[Any, Any]:
-        base, whole, log_mass = self.base, self.whole, 0.0
+        """Return forward draws, and the part of the set's log mass that can vary."""
+        base = self.base
         if (draw := self._folded(batch)) is not None:
-            return draw, log_mass
+            return draw, 0.0
         if not base.random:
-            return self._sampled(base, batch), log_mass
-        chart = self.law.transform.placement.chart
-        if base.scale_position is not None:
-            log_mass = (chart.dimension - base.p) * pt.log(base.scale)
-        if whole.is_cone and base.random == {base.scale_position}:
-            return self._sampled(base.at_unit_scale(), batch) * base.scale[..., None], log_mass
+            return self._sampled(base, batch), 0.0
+        if self.whole.is_cone and base.random == {base.scale_position}:
+            at_unit_scale = self._sampled(base.at_unit_scale(), batch)
+            return at_unit_scale * base.scale[..., None], self._log_mass_from_equalities()
         if self.joint:
-            return draw_with(Refusal(JOINT_DRAWS), (*batch, base.p)), log_mass
-        if not (whole.is_box and base.independent and chart.dimension == base.p):
+            refused = draw_with(Refusal(JOINT_DRAWS), (*batch, base.p))
+            return refused, self._log_mass_from_equalities()
+        log_mass = self._log_mass_of_box(sized)
+        return box_draws(base, self.whole, batch), log_mass
+
+    def _log_mass_from_equalities(self) -> Any:
+        """Return ``(d - p) log(scale)``, for a set of dimension d and a random scale."""
+        if self.base.scale_position is None:
+            return 0.0
+        return (self.law.transform.dimension - self.base.p) * pt.log(self.base.scale)
+
+    def _log_mass_of_box(self, sized: Any) -> Any:
+        """Return the log mass from the base's CDF, which needs bounds on independent scalars."""
+        base = self.base
+        placement = self.law.transform.placement
+        if not (self.whole.is_box and base.independent and placement.chart.dimension == base.p):
             raise ValueError(_UNKNOWN_MASS)
-        inside = chart.point(self.law.transform.placement.affine.centre)
+        inside = placement.chart.point(placement.affine.centre)
         try:
-            log_mass = given_parameters(
-                lambda held: _log_box_mass(held, self.rules, self.support, inside), sized
+            return given_parameters(
+                lambda held: log_box_mass(held, self.rules, self.support, inside), sized
             )
         except NotImplementedError:
             raise ValueError(_UNKNOWN_MASS) from None
-        return _box_draws(base, whole, batch), log_mass
 
 
 def _unnested(base: Base, rules: ConstraintSet, joint: bool) -> tuple[Base, ConstraintSet]:
@@ -228,7 +212,8 @@ def _unnested(base: Base, rules: ConstraintSet, joint: bool) -> tuple[Base, Cons
     law = getattr(base.op, "law", None)
     if not isinstance(law, _UserLaw):
         return base, rules
-    inner = Base(base.rv.owner.inputs[1], base.p)
+    _draw, inner_base, *_ = base.rv.owner.inputs
+    inner = Base(inner_base, base.p)
     if inner.random and law.restriction.joint != joint:
         raise ValueError(
             "The base is a Constrained with random parameters and another value of joint. Give "
@@ -237,67 +222,51 @@ def _unnested(base: Base, rules: ConstraintSet, joint: bool) -> tuple[Base, Cons
     return inner, law.restriction.rules & rules
 
 
-def _batch_of(base: Base, shape: tuple | None) -> tuple:
-    """Return the lengths of the axes before the last, once they are known to fit the base's."""
-    if shape is None:
-        return base.own_batch
-    batch, own = tuple(shape)[:-1], base.own_batch
-    if not own:
-        return batch
-    lengths = tuple(vector_length((n,)) for n in batch)
-    pairs = zip(own[::-1], lengths[::-1], strict=False)
-    if len(own) > len(lengths) or any(n not in (1, wanted) for n, wanted in pairs):
-        raise ValueError(
-            f"dist has the batch shape {own}, which does not fit {lengths}, the axes of dims or "
-            "shape before the last. Give every axis, with the coefficients last."
-        )
-    return batch
-
-
-def _base_of(dist: Any, shape: tuple | None, names: Any) -> Base:
-    """Check the base distribution, and settle the number of coefficients."""
-    lengths = {"shape": vector_length(shape), "names": None if names is None else len(names)}
-    if not isinstance(dist, UnsizedFATSO):
-        if not isinstance(dist, pt.Variable) or not is_random_variable(dist):
-            raise TypeError(
-                f"dist must be a .dist(), such as pm.Normal.dist(0, 1); got {dist!r}. Variables "
-                "of pymc.dims can be its parameters, as in pm.Normal.dist(mu.values, 1)."
-            )
-        check_dist_not_registered(dist)
-        if not dist.dtype.startswith("float") or dist.owner.op.ndim_supp > 1:
-            raise ValueError("dist must be a continuous distribution of scalars or of vectors.")
-        own = Base(dist, 0).own_shape
-        if own and (own[-1] > 1 or dist.owner.op.ndim_supp or not any(lengths.values())):
-            lengths["dist"] = own[-1]
-    known = {source: length for source, length in lengths.items() if length is not None}
-    if len(set(known.values())) != 1 or not all(known.values()):
-        raise ValueError(
-            "The number of coefficients must come from dims, shape, names or dist, and agree; "
-            f"got {known}."
-        )
-    p = next(iter(known.values()))
-    return Base(dist.sized(p) if isinstance(dist, UnsizedFATSO) else dist, p)
-
-
 class Constrained(Continuous):
     """A continuous distribution restricted to a set, with a transform that NUTS samples cleanly.
 
     Parameters
     ----------
-    dist
+    name : str
+        The variable's name in the model.
+    dist : unnamed distribution
         Any continuous ``.dist()``. A scalar one is resized to the vector. Its own support counts,
         and must be one fixed interval for each coefficient, with no atoms.
-    constraints
+    constraints : str, rule or list
         A string, a rule from `fatso_pm.constraints`, or a list of them.
-    names
+    names : list of str, optional
         The coefficients' labels. By default they are the last dim's coords, or ``x0, x1, ...``.
         Names that put a label of the coords in another position are refused.
-    joint
+    joint : bool, default False
         With random parameters in ``dist``, its mass in the set must be divided out. That is done
         where the mass is known, and otherwise refused. ``joint=True`` instead restricts the joint
         law of parameters and coefficients, which changes the parameters' prior.
-    dims, shape
-        The last axis holds the coefficients.
+    dims, shape : str, int or tuple, optional
+        The variable's axes. The last holds the p coefficients.
+    **kwargs
+        What PyMC takes for any named variable, such as ``observed`` and ``initval``.
+
+    Returns
+    -------
+    TensorVariable
+        The variable, with the shape ``(..., p)``, added to the current model.
+
+    Raises
+    ------
+    InfeasibleError
+        If no point meets all the rules and lies in the support of ``dist``.
+    ValueError
+        If a rule cannot be read or is a nonlinear equality; if ``dist`` has atoms, a gap or moving
+        ends; if its mass in the set is random and unknown; or if the arguments do not give one p.
+    TypeError
+        If ``dist`` is not a ``.dist()``, ``names`` is not a list, or a keyword is unknown.
+    KeyError
+        If the last dim is unknown to the model.
+
+    Warns
+    -----
+    UserWarning
+        If the set is not convex, so that NUTS will diverge at its walls.
 
     Notes
     -----
@@ -317,11 +286,13 @@ class Constrained(Continuous):
 
     rv_type = ConstrainedRV
 
+    @override
     def __new__(
         cls, name: str, dist: Any, constraints: Any, *, names: Any = None, **kwargs: Any
     ) -> Any:
         refuse_rng("Constrained", kwargs)
-        labels, names = check_last_axis(kwargs | {"dist": dist}), listed_names(names)
+        labels = check_last_axis(kwargs | {"dist": dist})
+        names = listed_names(names)
         check_names(names, labels)
         rv = super().__new__(
             cls, name, dist, constraints, names=labels if names is None else names, **kwargs
@@ -344,10 +315,44 @@ class Constrained(Continuous):
         joint: bool = False,
         shape: Any = None,
     ) -> Any:
-        """Return the distribution without a name."""
+        """Return the distribution without a name, to draw from, evaluate or restrict further.
+
+        Parameters
+        ----------
+        dist : unnamed distribution
+            Any continuous ``.dist()``. A scalar one is resized to the vector.
+        constraints : str, rule or list
+            A string, a rule from `fatso_pm.constraints`, or a list of them.
+        names : list of str, optional
+            The coefficients' labels; by default ``x0, x1, ...``.
+        joint : bool, default False
+            Whether to restrict the joint law of the coefficients and of random parameters in
+            ``dist``, where its mass in the set is unknown.
+        shape : int or tuple, optional
+            The last axis holds the p coefficients. ``names`` or ``dist`` may give p instead.
+
+        Returns
+        -------
+        TensorVariable
+            The distribution, with the shape ``(..., p)``.
+
+        Raises
+        ------
+        InfeasibleError
+            If no point meets all the rules and lies in the support of ``dist``.
+        ValueError, TypeError
+            As for the named variable.
+
+        Examples
+        --------
+        >>> ordered = Constrained.dist(pm.Normal.dist(), "low <= high", names=["low", "high"])
+        >>> low, high = pm.draw(ordered)
+        >>> bool(low <= high)
+        True
+        """
         shape = convert_shape(shape)
         names = listed_names(names)
-        base = _base_of(dist, shape, names)
+        base = base_of(dist, shape, names)
         names = names or [f"x{j}" for j in range(base.p)]
         require_unique("names", names)
         with double_precision():
@@ -356,4 +361,4 @@ class Constrained(Continuous):
         restriction = _Restriction(base, rules, own_support(base.rv, names), joint)
         require_density(rules)
         require_point(restriction.whole)
-        return restriction.variable(_batch_of(base, shape))
+        return restriction.variable(batch_of(base, shape))
