@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from fatso_pm import constraints, families, geometry, priors
 from fatso_pm.errors import ConvergenceError, ConvergenceWarning, InfeasibleError
 from fatso_pm.regression import Regression
+from fatso_pm.storage import load
 
 if TYPE_CHECKING:
     from fatso_pm.distributions.constrained import Constrained
@@ -25,6 +26,7 @@ __all__ = [
     "families",
     "find_map",
     "geometry",
+    "load",
     "priors",
 ]
 

@@ -26,6 +26,10 @@ class NoModeError(ValueError):
     """The objective has no minimum, or no single one."""
 
 
+class StorageError(ValueError):
+    """A stored file is damaged, or this release cannot read it."""
+
+
 class ConvergenceError(RuntimeError):
     """A solver stopped before it could verify an optimum."""
 

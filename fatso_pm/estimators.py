@@ -1,5 +1,6 @@
 """A scikit-learn estimator. It needs the ``sklearn`` extra."""
 
+import inspect
 from typing import Any, Self
 
 import numpy as np
@@ -8,6 +9,7 @@ from sklearn.utils.validation import _check_sample_weight, check_is_fitted, vali
 
 from fatso_pm import priors
 from fatso_pm.errors import floats, one_of
+from fatso_pm.priors.names import MAKERS
 from fatso_pm.regression import Regression
 
 __all__ = ["FATSORegressor"]
@@ -40,6 +42,8 @@ class FATSORegressor(RegressorMixin, BaseEstimator):
         that this step receives, so leave scaling to ``standardize``.
     family, standardize, unpenalized
         As in `Regression`.
+    fit_intercept
+        Whether the model has an intercept.
     cv
         A number of folds, a splitter, a fold label for each row, or pairs of row numbers.
 
@@ -90,18 +94,35 @@ class FATSORegressor(RegressorMixin, BaseEstimator):
     def _prior(self) -> priors.Prior:
         if isinstance(self.prior, priors.Prior):
             return self.prior
-        mixed = {"k": self.k, "l1_ratio": self.l1_ratio}
-        arguments = {"fatso": {"k": self.k, "ratio": self.ratio}, "flat": {}}
-        arguments |= {
-            "lasso": {"k": self.k},
-            "ridge": {"k": self.k},
-            "elastic_net": mixed,
-            "fused_lasso": mixed,
-        }
-        return getattr(priors, one_of("prior", self.prior, arguments))(**arguments[self.prior])
+        make = MAKERS[one_of("prior", self.prior, MAKERS)]
+        offered = {"k": self.k, "ratio": self.ratio, "l1_ratio": self.l1_ratio}
+        taken = inspect.signature(make).parameters
+        return make(**{name: value for name, value in offered.items() if name in taken})
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Find the mode."""
+        """Find the mode.
+
+        Parameters
+        ----------
+        X : array, frame or sparse matrix of shape (rows, predictors)
+            The predictors.
+        y : array of shape (rows,)
+            The response.
+        sample_weight : array of shape (rows,), optional
+            A weight of 2 is that row twice.
+
+        Returns
+        -------
+        FATSORegressor
+            This estimator.
+
+        Raises
+        ------
+        ValueError
+            If the data or an argument are bad, the rules cannot hold, or there is no single mode.
+        ConvergenceError
+            If no mode can be verified.
+        """
         X, y = validate_data(
             self,
             _unmasked(X),
@@ -134,7 +155,24 @@ class FATSORegressor(RegressorMixin, BaseEstimator):
         return self
 
     def predict(self, X: Any) -> np.ndarray:
-        """Return the mean response."""
+        """Return the mean response.
+
+        Parameters
+        ----------
+        X : array, frame or sparse matrix of shape (rows, predictors)
+            The new rows.
+
+        Returns
+        -------
+        ndarray of shape (rows,)
+
+        Raises
+        ------
+        NotFittedError
+            Before `fit`.
+        ValueError
+            If the columns are not those of `fit`.
+        """
         check_is_fitted(self)
         X = validate_data(
             self, _unmasked(X), accept_sparse=["csr", "csc"], dtype=float, reset=False

@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fatso_pm.families.base import Family, Response
-from fatso_pm.families.glm import Binomial, Poisson
+from fatso_pm.families.response import Response
 from fatso_pm.problem import Problem
 
 # Rows whose projections differ by less than this share of the largest differ by rounding alone.
@@ -28,9 +27,11 @@ class Sample(NamedTuple):
     response: Response
 
     def take(self, chosen: np.ndarray) -> "Sample":
+        """Keep some of the observations."""
         return Sample(self.rows[chosen], self.response.take(chosen))
 
     def join(self, other: "Sample") -> "Sample":
+        """Append the observations of another."""
         return Sample(np.r_[self.rows, other.rows], self.response.join(other.response))
 
 
@@ -66,19 +67,6 @@ def canonical_ranks(problem: Problem, sample: Sample, *more: np.ndarray) -> np.n
     return ranks
 
 
-def has_event(family: Family, response: Response) -> np.ndarray:
-    """Mark the rows with a success, a count above zero, or an uncensored response."""
-    return response.y > 0 if isinstance(family, Binomial | Poisson) else response.status > 0
-
-
-def _single_trials(response: Response) -> tuple[Sample, np.ndarray]:
-    """Split each binomial row in two, its successes and its failures, and count them."""
-    n = len(response.y)
-    rows, counts = np.tile(np.arange(n), 2), np.r_[response.y, response.trials - response.y]
-    single = replace(response.take(rows), y=np.repeat([1.0, 0.0], n), trials=np.ones(2 * n))
-    return Sample(rows, single).take(np.flatnonzero(counts)), counts[counts > 0]
-
-
 @dataclass(frozen=True, eq=False)
 class Observations:
     """Distinct observations, each with the weight of one copy, and ``counts`` of their copies.
@@ -95,9 +83,8 @@ class Observations:
     def of(cls, problem: Problem) -> "Observations":
         """Return the observations of a problem that has rows."""
         response, family = problem.response, problem.family
-        sample, counts = Sample(np.arange(len(response.y)), response), np.ones(len(response.y))
-        if isinstance(family, Binomial):
-            sample, counts = _single_trials(response)
+        rows, single, counts = family.single_observations(response)
+        sample = Sample(rows, single)
         weights = sample.response.weights
         if response.weights_are_counts:
             counts, weights = counts * np.round(weights), np.ones(len(counts))
@@ -105,7 +92,7 @@ class Observations:
         ranks = canonical_ranks(problem, counted, weights)
         first = np.unique(ranks, return_index=True)[1]
         distinct = Sample(sample.rows[first], sample.response.take(first, weights[first]))
-        events = has_event(family, distinct.response)
+        events = family.events(distinct.response)
         return cls(distinct, np.bincount(ranks, counts).astype(np.int64), events)
 
     @cached_property
@@ -115,6 +102,7 @@ class Observations:
 
     @cached_property
     def whole(self) -> Sample:
+        """All the observations, each distinct one once with the weight of its copies."""
         return self.sample(self.counts, 1.0)
 
     @property

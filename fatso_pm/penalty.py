@@ -1,4 +1,7 @@
-"""The one form that every prior's penalty takes for the solvers."""
+"""The one form that every prior's penalty takes for the solvers.
+
+See docs/mathematics.md, "Modes".
+"""
 
 from dataclasses import dataclass, replace
 
@@ -24,6 +27,7 @@ class Penalty:
 
     @classmethod
     def none(cls, size: int) -> "Penalty":
+        """Return the penalty that is zero everywhere."""
         return cls(np.zeros(size), np.zeros(size), np.zeros(size))
 
     def times(self, k: float) -> "Penalty":
@@ -39,14 +43,16 @@ class Penalty:
         return (self.l1 > 0) | (self.fatso > 0)
 
     def sums(self, x: np.ndarray) -> tuple[float, float]:
+        """Return the sums of absolute values and of squares that FATSO's norm depends on."""
         scaled = self.fatso * x
         return float(np.abs(scaled).sum()), float(scaled @ scaled)
 
     def value(self, x: np.ndarray) -> float:
+        """Return the penalty at ``x``."""
         s1, s2 = self.sums(x)
-        size = (s1 + np.sqrt(s1**2 + (self.ratio**2 - 1) * s2)) / (self.ratio + 1)
+        norm = (s1 + np.sqrt(s1**2 + (self.ratio**2 - 1) * s2)) / (self.ratio + 1)
         fused = 0.0 if self.differences is None else np.abs(self.differences @ x).sum()
-        return float(self.l1 @ np.abs(x) + self.l2 @ x**2 / 2 + size**2 / 2 + fused)
+        return float(self.l1 @ np.abs(x) + self.l2 @ x**2 / 2 + norm**2 / 2 + fused)
 
     def net(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the weights of the elastic net that has the same subgradient at ``x``."""

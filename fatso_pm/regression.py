@@ -13,25 +13,29 @@ import numpy as np
 import pandas as pd
 
 from fatso_pm import priors
+from fatso_pm.assembly import build_problem
 from fatso_pm.design import dataset
 from fatso_pm.errors import listing
-from fatso_pm.families import Family, as_family
+from fatso_pm.families import Family, gaussian
+from fatso_pm.families.names import as_family
 from fatso_pm.geometry.parameters import variance_rule
-from fatso_pm.hyperpriors import Hyperpriors
-from fatso_pm.posterior.pilot import pilot_fit
-from fatso_pm.problem import NewData, Problem, build_problem
-from fatso_pm.results import Fit, signals
+from fatso_pm.posterior.hyperpriors import Hyperpriors, check_given_priors
+from fatso_pm.problem import NewData, Problem
+from fatso_pm.results import Bootstrap, Fit, Path
+from fatso_pm.results.overview import overview
+from fatso_pm.solvers.estimate import approximate_finder, signals
 from fatso_pm.solvers.modes import ModeFinder, with_weights
-from fatso_pm.solvers.unpenalised import approximate_finder
-from fatso_pm.tuning import search
-from fatso_pm.tuning.bootstrap import Bootstrap, bootstrap
-from fatso_pm.tuning.path import Path, find_path
+from fatso_pm.storage.problems import read_regression, write_regression
+from fatso_pm.tuning.bootstrap import bootstrap
+from fatso_pm.tuning.path import find_path
+from fatso_pm.tuning.search import Choice, Settings, find_mode, tune
 
+# PyMC takes seconds to import and a mode does not need it, so methods import it as they must.
 if TYPE_CHECKING:
     import pymc as pm
     from xarray import DataTree
 
-    from fatso_pm.posterior.model import Posterior
+    from fatso_pm.posterior.plan import Posterior
 
 _FATSO = priors.fatso()
 MAX_RATIOS = 5000
@@ -57,7 +61,7 @@ class Regression:
     constraints
         A string, a rule from `fatso_pm.constraints`, or a list of them, in the user's units.
     family
-        "gaussian", "binomial", "poisson", or one of `fatso_pm.families`.
+        One of `fatso_pm.families`, or the name of one that needs no arguments.
     sigma
         The noise's standard deviation, when it is known.
     unpenalized
@@ -71,9 +75,16 @@ class Regression:
     missing
         "raise", or "drop" to leave out the rows that have a missing value.
     other_priors
-        PyMC ``.dist()`` priors by name, for "Intercept", "sigma", "strength" and unpenalised
-        predictors. They replace the defaults that the repr lists. Those of coefficients hold in
-        the mode too.
+        PyMC ``.dist()`` priors by name, for "Intercept", "strength", the family's parameter such
+        as "sigma", and unpenalised predictors. They replace the defaults that the repr lists. Those
+        of coefficients hold in the mode too.
+
+    Raises
+    ------
+    InfeasibleError
+        If no coefficients satisfy the rules.
+    TypeError, ValueError
+        If the data, the formula or an argument are bad. The message names the cause.
 
     Examples
     --------
@@ -136,8 +147,35 @@ class Regression:
     ) -> Self:
         """Build a regression from an array, a numeric frame or a SciPy sparse matrix.
 
-        ``names`` default to the frame's columns, or to ``x0, x1, ...``. The other arguments are
-        those of `Regression`.
+        Parameters
+        ----------
+        X : array, frame or sparse matrix of shape (rows, predictors)
+            The predictors.
+        y : array of shape (rows,), or str
+            The response, or the name of its column in ``X``.
+        names : list of str, optional
+            By default the frame's columns, or ``x0, x1, ...``.
+        intercept : bool
+            Whether the model has one.
+        prior, constraints, family, sigma, unpenalized, standardize
+            As in `Regression`.
+        weights, offset, missing, other_priors
+            As in `Regression`.
+
+        Returns
+        -------
+        Regression
+
+        Raises
+        ------
+        TypeError, ValueError
+            As `Regression` does.
+
+        Examples
+        --------
+        >>> reg = Regression.from_arrays([[0], [1], [2]], [1, 3, 5], prior=priors.flat())
+        >>> reg.find_map().coef.round(9).to_dict()
+        {'x0': 2.0}
         """
         family = as_family(family)
         extras = _extras(family, weights, offset)
@@ -172,6 +210,26 @@ class Regression:
         There is no intercept and no standardisation: list an estimated intercept under
         ``unpenalized``. With no rows to hold out, `find_map` learns a missing strength by AIC.
 
+        Parameters
+        ----------
+        coef : array, Series or mapping of shape (p,)
+            Another program's estimate.
+        cov : array or frame of shape (p, p)
+            Its covariance.
+        names : list of str, optional
+            By default the labels of ``coef``, or ``x0, x1, ...``.
+        prior, constraints, unpenalized, other_priors
+            As in `Regression`.
+
+        Returns
+        -------
+        Regression
+
+        Raises
+        ------
+        ValueError
+            If ``cov`` is not positive definite or of the wrong size, and as `Regression` does.
+
         Examples
         --------
         >>> reg = Regression.from_estimate([3, 0.5], np.eye(2), prior=priors.lasso(k=1))
@@ -185,7 +243,7 @@ class Regression:
             other_priors,
             prior=prior,
             constraints=constraints,
-            family=as_family("gaussian"),
+            family=gaussian(),
             sigma=1.0,
             unpenalized=unpenalized,
             standardize=False,
@@ -202,7 +260,7 @@ class Regression:
         self._problem = build_problem(data, NewData(data.encoder, columns), **arguments)
         self._other_priors = dict(other_priors or {})
         self._check_columns(data)
-        Hyperpriors.check(self._problem, self._other_priors)
+        check_given_priors(self._problem, self._other_priors)
 
     def _check_columns(self, data: dataset.Dataset) -> None:
         constant = self._problem.matrix.constant.copy()
@@ -216,7 +274,10 @@ class Regression:
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: self.__dict__[name] for name in ("_problem", "_other_priors")}
+        return write_regression(self._problem, self._other_priors)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._problem, self._other_priors = read_regression(state)
 
     @property
     def names(self) -> list[str]:
@@ -229,59 +290,112 @@ class Regression:
         return self._problem.prior
 
     @cached_property
-    def _weighed(self) -> Problem:
-        """The problem with its adaptive weights."""
-        return with_weights(self._problem)
+    def _hyperpriors(self) -> Hyperpriors:
+        """The priors outside the penalty. Their problem has any adaptive weights filled in."""
+        return Hyperpriors(with_weights(self._problem), self._other_priors)
 
     @cached_property
     def _for_modes(self) -> Problem:
         """The problem with the priors that the user gave for coefficients."""
-        given = Hyperpriors(self._problem, self._other_priors).coefficients
-        if not given:
-            return self._weighed
+        if not self._hyperpriors.coefficients:
+            return self._hyperpriors.problem
         from fatso_pm.posterior.given import with_given_priors
 
-        return with_given_priors(self._weighed, given)
+        return with_given_priors(self._hyperpriors)
 
-    def _checked_finder(self) -> ModeFinder:
-        """Return a finder for one call. Its work arrays change, so threads must not share it."""
+    def _checked_problem(self) -> Problem:
         problem = self._for_modes
         held = problem.rules.involved[-1] or problem.p in (problem.costs or ())
         problem.family.check(problem.response, problem.matrix.intercept and not held)
-        return ModeFinder(problem)
-
-    @cached_property
-    def _hyperpriors(self) -> Hyperpriors:
-        return Hyperpriors(self._weighed, self._other_priors, pilot_fit(self._weighed))
+        return problem
 
     @cached_property
     def _fit(self) -> Fit:
-        fit = search.find_fit(self._checked_finder())
-        fit.mode.checked()
+        problem = self._checked_problem()
+        choice = find_mode(ModeFinder(problem))
+        choice.mode.checked()
+        return choice.as_fit(problem)
+
+    def _approximate_fit(self) -> Fit:
+        problem = self._checked_problem()
+        finder = approximate_finder(problem)
+        if not self.prior.learned:
+            return find_mode(finder).as_fit(problem, approximate=True)
+        exact = self._fit
+        choice = Choice(finder.at(exact.prior), exact.prior, exact.tuning, exact.search)
+        return choice.as_fit(problem, approximate=True)
+
+    def _own_fit(self, fit: Any) -> Fit:
+        """Return a fit that the user passed, if it belongs to these data."""
+        if not isinstance(fit, Fit):
+            raise TypeError(f"fit must be a result of find_map or tune; got {type(fit).__name__}.")
+        if fit.problem.labels != self._problem.labels:
+            raise ValueError("fit has other predictors than this regression.")
+        if not np.array_equal(fit.problem.response.y, self._problem.response.y):
+            raise ValueError("fit is the mode of other data than this regression's.")
         return fit
 
     def find_map(self, approximate: bool = False) -> Fit:
         """Return the posterior mode, with exact zeros, bounds and ties.
 
-        With ``approximate``, a non-Gaussian loss is replaced by its quadratic expansion at the
-        unpenalised estimate; a strength that was left out is still chosen with the exact loss.
+        Parameters
+        ----------
+        approximate : bool
+            Whether to replace a non-Gaussian loss by its quadratic expansion at the unpenalised
+            estimate. A strength that was left out is still chosen with the exact loss.
+
+        Returns
+        -------
+        Fit
+
+        Raises
+        ------
+        ValueError
+            If there is no mode, or no single one, as on separated or collinear data.
+        ConvergenceError
+            If the optimality conditions cannot be verified.
+
+        Examples
+        --------
+        >>> reg = Regression.from_estimate([3, -2], np.eye(2), constraints="x1 >= 0")
+        >>> reg.find_map().selected
+        ['x0']
         """
-        if not approximate or self._problem.family.has_sigma:
-            return self._fit
-        finder = approximate_finder(self._checked_finder())
-        if self.prior.learned:
-            return replace(self._fit, mode=finder.at(self._fit.prior), approximate=True)
-        return replace(search.find_fit(finder), approximate=True)
+        if approximate and not self._problem.family.has_sigma:
+            return self._approximate_fit()
+        return self._fit
 
     def path(self, over: str = "k", values: Any = None, *, exact: bool | None = None) -> Path:
-        """Return the modes over a range of "k", "bound", "m", "rho" or "ratio".
+        """Return the modes over a range of strengths or selectivities.
 
-        The default values span the range in which the mode moves. For a Gaussian lasso or fused
-        lasso under linear rules, they are the knots of the exact path: by default up to 500
-        predictors, or as ``exact`` says. Over a selectivity, a strength that was left out is
-        learned at each value.
+        Parameters
+        ----------
+        over : {"k", "bound", "m", "rho", "ratio"}
+            What to vary. Over a selectivity, a strength that was left out is learned at each value.
+        values : array, optional
+            By default they span the range in which the mode moves.
+        exact : bool, optional
+            Whether the values are to be the knots of the exact path, which a Gaussian lasso or
+            fused lasso has under linear rules. By default they are, up to 500 predictors.
+
+        Returns
+        -------
+        Path
+
+        Raises
+        ------
+        ValueError
+            If the prior has no such quantity, there is no exact path, or a mode is not unique.
+        ConvergenceError
+            If a mode cannot be verified.
+
+        Examples
+        --------
+        >>> reg = Regression.from_estimate([3, 1], np.eye(2), prior=priors.lasso())
+        >>> reg.path(values=[2, 0.5]).table["selected"].tolist()
+        [1, 2]
         """
-        return find_path(self._checked_finder(), over, values, exact)
+        return find_path(ModeFinder(self._checked_problem()), over, values, exact)
 
     def tune(
         self,
@@ -295,34 +409,56 @@ class Regression:
         n_jobs: int | None = None,
         progressbar: bool = True,
     ) -> Fit:
-        """Return the best fit over a range of values, with the scores in its ``tuning``.
+        """Return the best fit over a range of values.
 
         Parameters
         ----------
-        method
-            "cv", "loo", "gcv", "aic" or "bic".
+        method : {"cv", "loo", "gcv", "aic", "bic"}
+            How to score each value.
         over, values
             As in `path`. The default values of ``k`` include ``inf``, the empty model, where the
             rules allow it.
-        folds
+        folds : int, array, splitter or pairs
             A number of folds to deal the observations into. Or, to keep rows whole, a fold label
             for each row, a scikit-learn splitter, or pairs of training and test row numbers.
-        rule
-            "min", or "1se" for the sparsest fit within one standard error of the best.
-        random_seed, n_jobs
-            The seed that deals the folds, and joblib's number of workers.
+        rule : {"min", "1se"}
+            The best score, or the sparsest fit within one standard error of it.
+        random_seed : int or Generator
+            What deals the folds.
+        n_jobs : int, optional
+            joblib's number of workers.
+        progressbar : bool
+            Whether a long run shows one.
+
+        Returns
+        -------
+        Fit
+            The chosen fit, with the scores in its ``tuning``.
+
+        Raises
+        ------
+        ValueError
+            If an argument does not suit the model, or there is no single mode.
+        ConvergenceError
+            If no mode can be verified.
+
+        Examples
+        --------
+        >>> reg = Regression.from_estimate([4, 0.5], np.eye(2), prior=priors.lasso())
+        >>> reg.tune("aic", values=[5, 1, 0.1]).prior
+        lasso(k=1)
         """
-        settings = search.Settings(
-            method, over, values, folds, rule, random_seed, n_jobs, progressbar
-        )
-        fit = search.tune(self._checked_finder(), settings)
-        fit.mode.checked()
-        return fit
+        settings = Settings(method, over, values, folds, rule, random_seed, n_jobs, progressbar)
+        problem = self._checked_problem()
+        choice = tune(ModeFinder(problem), settings)
+        choice.mode.checked()
+        return choice.as_fit(problem)
 
     def bootstrap(
         self,
         draws: int = 1000,
         *,
+        fit: Fit | None = None,
         retune: bool = False,
         random_seed: Any = None,
         n_jobs: int | None = None,
@@ -330,21 +466,85 @@ class Regression:
     ) -> Bootstrap:
         """Refit resampled observations, for standard errors, intervals and selection frequencies.
 
-        The strength stays at that of `find_map`, or with ``retune`` is cross-validated on each
-        resample. For `from_estimate`, the estimate is redrawn from its Gaussian.
+        For `from_estimate`, the estimate is redrawn from its Gaussian.
+
+        Parameters
+        ----------
+        draws : int
+            The number of resamples.
+        fit : Fit, optional
+            The fit to repeat, such as a result of `tune`. By default that of `find_map`.
+        retune : bool
+            Whether to tune each resample as the fit was tuned, or by cross-validation if it was
+            not. Otherwise the strength stays the fit's own.
+        random_seed : int or Generator, optional
+            What draws the resamples.
+        n_jobs : int, optional
+            joblib's number of workers.
+        progressbar : bool
+            Whether a long run shows one.
+
+        Returns
+        -------
+        Bootstrap
+
+        Raises
+        ------
+        TypeError
+            If ``fit`` is no `Fit`, or is passed in the place of ``draws``.
+        ValueError
+            If ``fit`` is of other data, its folds cannot be dealt again, or most resamples have no
+            mode.
+
+        Examples
+        --------
+        >>> reg = Regression.from_estimate([9, 0], np.eye(2), prior=priors.lasso())
+        >>> strict = reg.tune("aic", values=[5])
+        >>> reg.bootstrap(20, fit=strict, random_seed=0).frequency.tolist()
+        [1.0, 0.0]
         """
-        return bootstrap(self._fit, draws, retune, random_seed, n_jobs, progressbar)
+        if isinstance(draws, Fit):
+            raise TypeError("Pass the fit by name, as in reg.bootstrap(1000, fit=fit).")
+        fit = self._fit if fit is None else self._own_fit(fit)
+        return bootstrap(fit, draws, retune, random_seed, n_jobs, progressbar)
 
     def signal_ratios(self) -> pd.DataFrame:
-        """Return the FATSO paper's ``r_ij = abs(x_i'y / x_j'y)``, on the standardised scale."""
+        """Return the FATSO paper's ``r_ij = abs(x_i'y / x_j'y)``, on the standardised scale.
+
+        Returns
+        -------
+        DataFrame
+            A row and a column for each penalised predictor.
+
+        Raises
+        ------
+        ValueError
+            Beyond 5,000 predictors.
+        """
         if self._problem.p > MAX_RATIOS:
             raise ValueError(f"signal_ratios is limited to {MAX_RATIOS:,} predictors.")
-        size = signals(self._weighed)
+        sizes = signals(self._hyperpriors.problem)
+        names = list(compress(self._problem.labels, self._problem.penalised))
         with np.errstate(divide="ignore", invalid="ignore"):
-            return pd.DataFrame(np.divide.outer(*[size.to_numpy()] * 2), size.index, size.index)
+            return pd.DataFrame(np.divide.outer(sizes, sizes), names, names)
 
     def variance_rule(self, sigma: float | None = None) -> float:
-        """Return the FATSO ``scale`` at which one predictor could explain all but the noise."""
+        """Return the FATSO ``scale`` at which one predictor could explain all but the noise.
+
+        Parameters
+        ----------
+        sigma : float, optional
+            The noise's standard deviation; by default the regression's own.
+
+        Returns
+        -------
+        float
+
+        Raises
+        ------
+        ValueError
+            Unless the data are Gaussian and standardised, and vary by more than a known sigma.
+        """
         problem, response = self._problem, self._problem.response
         sigma = problem.sigma if sigma is None else sigma
         if sigma is None or problem.unit_length is None or not problem.family.has_sigma:
@@ -354,21 +554,57 @@ class Regression:
 
     @cached_property
     def _posterior(self) -> "Posterior":
-        from fatso_pm.posterior.model import Posterior
+        from fatso_pm.posterior.plan import Posterior
 
-        return Posterior(self._weighed, self._other_priors)
+        return Posterior(self._hyperpriors)
 
     def build_model(self) -> "pm.Model":
-        """Return a new PyMC model with the posterior of `sample`, to read or to extend."""
-        return self._posterior.build()
+        """Return the PyMC model that defines the posterior, to read or to extend.
+
+        Returns
+        -------
+        pymc.Model
+            A new one at each call.
+
+        Raises
+        ------
+        ValueError
+            If the posterior is improper, or the rules are too large or leave no density.
+        """
+        from fatso_pm.posterior.model import build_model
+
+        return build_model(self._posterior)
 
     def sample(self, draws: int | None = None, **as_pm_sample: Any) -> "DataTree":
         """Draw from the posterior, and warn if the diagnostics are poor.
 
-        Takes the arguments of `pymc.sample`; the default is 4 chains of 1,000 draws, or of 2,000
-        beyond 50 predictors, where the largest R-hat is noisier. The result has ``beta``,
-        ``Intercept``, ``sigma`` and a learned ``strength``. It has the pointwise log-likelihood
-        too, up to 20 million numbers or as ``log_likelihood=True`` or ``False`` says.
+        Parameters
+        ----------
+        draws : int, optional
+            For each of 4 chains. The default is 1,000, or 2,000 beyond 50 predictors, where the
+            largest R-hat is noisier.
+        **as_pm_sample
+            The arguments of `pymc.sample`. With ``log_likelihood=True`` or ``False``, the result
+            has the pointwise log-likelihood or not; by default it does up to 20 million numbers.
+
+        Returns
+        -------
+        DataTree
+            Its posterior has ``beta``, ``Intercept``, the family's unknown parameter such as
+            ``sigma``, and a learned ``strength``. The posterior's attribute ``density`` says
+            whether the "compiled" density or "pymc" drew them.
+
+        Raises
+        ------
+        TypeError, ValueError
+            If an argument is unknown or bad, and as `build_model` does.
+
+        Examples
+        --------
+        >>> reg = Regression.from_estimate([0], [[1]], constraints="x0 >= 1", prior=priors.flat())
+        >>> beta = reg.sample(random_seed=0, quiet=True).posterior["beta"]
+        >>> bool(beta.min() >= 1), round(float(beta.mean()), 1)
+        (True, 1.5)
         """
         from fatso_pm.posterior.sampling import sample
 
@@ -379,14 +615,28 @@ class Regression:
     ) -> pd.DataFrame:
         """Return ArviZ's table by predictor name, with the mode and a row for each rule's slack.
 
-        The mode is that of `find_map`, unless ``fit`` gives another, such as a result of `tune`.
+        Parameters
+        ----------
+        idata : DataTree
+            A result of `sample`.
+        fit : Fit, optional
+            The mode to show, such as a result of `tune`. By default that of `find_map`.
+        **as_az_summary
+            The arguments of `arviz.summary`.
+
+        Returns
+        -------
+        DataFrame
+
+        Raises
+        ------
+        ValueError
+            If ``idata`` or ``fit`` belongs to other data.
         """
         from fatso_pm.posterior.summary import summarise
 
-        if fit is not None and fit.mode.problem.labels != self._problem.labels:
-            raise ValueError("fit has other predictors than this regression.")
-        problem = self._weighed
-        return summarise(problem, idata, lambda: fit or self.find_map(), **as_az_summary)
+        given = None if fit is None else self._own_fit(fit)
+        return summarise(self._problem, idata, lambda: given or self._fit, **as_az_summary)
 
     def predict(
         self,
@@ -399,34 +649,35 @@ class Regression:
     ) -> "DataTree":
         """Return posterior predictive draws at new rows, or at the training rows.
 
-        The group ``posterior_predictive`` has the response; Cox and quantile models have none to
-        draw, and give ``relative_risk`` and ``quantile``. ``posterior`` has the draws of ``idata``
-        and the response's ``mean``, so ``idata.update(...)`` with the result loses nothing.
+        Parameters
+        ----------
+        idata : DataTree
+            A result of `sample`.
+        data : frame, mapping or array, optional
+            The new rows. Columns are matched by name, and those of an array by position.
+        offset, trials : str or array, optional
+            Those of the new rows, if the model has some that are not columns of ``data``.
+        random_seed : int or Generator, optional
+            What draws the responses.
+
+        Returns
+        -------
+        DataTree
+            The group ``posterior_predictive`` has the response; Cox and quantile models have none
+            to draw, and give ``relative_risk`` and ``quantile``. ``posterior`` has the draws of
+            ``idata`` and the response's ``mean``, so ``idata.update(...)`` with it loses nothing.
+
+        Raises
+        ------
+        ValueError
+            If ``idata`` is of another model, or as `Fit.predict` does.
         """
         from fatso_pm.posterior.predictive import predict
 
         return predict(self._problem, idata, data, offset, trials, random_seed)
 
     def __repr__(self) -> str:
-        problem = self._weighed
-        rows = "an estimate" if problem.rows is None else f"{len(problem.rows)} rows"
-        if problem.rows is not None and (dropped := problem.given_rows - len(problem.rows)):
-            rows += f" ({dropped} dropped)"
-        if (weights := problem.response.weights).sum() != len(weights):
-            rows += f" that count as {weights.sum():g}"
-        lines = [
-            f"Regression of {problem.response_name} on {problem.p} predictors, from {rows}",
-            f"Family: {problem.family}"
-            + (f", event: {problem.response.event}" if problem.response.event is not None else ""),
-            f"Prior: {problem.prior}" + ", strength learned" * problem.prior.learned,
-        ]
-        if rules := list(
-            dict.fromkeys([*problem.rules.sources, *(r.label for r in problem.rules.curved)])
-        ):
-            lines.append(f"Rules: {'; '.join(rules[:10])}{'; ...' * (len(rules) > 10)}")
-        if described := self._hyperpriors.describe():
-            lines += ["In the posterior:", *(f"  {line}" for line in described)]
-        return "\n".join(lines)
+        return overview(self._problem, self._hyperpriors.describe())
 
     def _repr_html_(self) -> str:
         return f"<pre>{escape(repr(self))}</pre>"

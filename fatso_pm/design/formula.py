@@ -31,7 +31,6 @@ from fatso_pm.design.predictors import (
     read_predictor,
     unseen,
 )
-from fatso_pm.design.stored import encoder_of_release
 from fatso_pm.design.terms import Term, design, terms_of
 from fatso_pm.errors import OWN_MODEL, listing, unknown
 
@@ -48,7 +47,7 @@ def _parse(formula: str, columns: list[str]) -> Any:
                 "Random effects such as (1|g) are not supported. Add the factor itself, whose "
                 f"levels the prior shrinks. {OWN_MODEL}"
             )
-        marked = [name + NUMBER_MARK * bool(re.fullmatch(_NUMBER, name)) for name in columns]
+        marked = [name + NUMBER_MARK if re.fullmatch(_NUMBER, name) else name for name in columns]
         parsed = formulaic.Formula.from_spec(
             re.sub(f"`({_NUMBER})`", rf"`\1{NUMBER_MARK}`", formula),
             context={"__formulaic_variables_available__": marked},
@@ -113,14 +112,13 @@ class FormulaEncoder:
     dtypes: dict[str, Any]
     examples: pd.DataFrame | None = None
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(encoder_of_release(state) if "spec" in state else state)
-
     @property
     def names(self) -> list[str]:
+        """The labels of the columns."""
         return [label for term in self.terms for label in term.labels]
 
     def encode(self, data: Any) -> np.ndarray:
+        """Return the columns at the rows of the data."""
         predictors = {p.name: p for term in self.terms for p in term.predictors}
         _require_rowwise([name for name, p in predictors.items() if not p.rowwise])
         source = as_frame(data)

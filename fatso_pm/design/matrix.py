@@ -10,6 +10,11 @@ from scipy import sparse
 
 # Subtracting a mean after a product loses the square of this ratio to the spread, in digits.
 LARGE_MEAN = 10.0
+# A column is constant if its variance is within the rounding of its mean square, or its sd within
+# the rounding of its values.
+SQUARE_ROUNDING, VALUE_ROUNDING = 1e-13, 1e-15
+# With under one coefficient in this many non-zero, copying their columns beats a full product.
+FEW_USED = 25
 
 
 def _less_full_columns(values: sparse.csc_array, amounts: np.ndarray) -> tuple[Any, np.ndarray]:
@@ -30,8 +35,8 @@ class Matrix:
     """The columns ``(values - centre) / spread``, then a column of ones if ``intercept``.
 
     The user's columns are ``values + shift``. Dense ones are stored less their first row, so that
-    a large mean costs no digits. Solvers see only the standardised columns; `to_user` is the one
-    place where the scaling is undone.
+    a large mean costs no digits. Solvers see only the standardised columns. This is where the
+    scaling is applied, and `Scaling` is where it is undone.
     """
 
     values: Any
@@ -76,7 +81,7 @@ class Matrix:
                 square = np.einsum("i,ij,ij->j", share, values, values)
         with np.errstate(invalid="ignore"):
             variance = square - mean**2
-            flat = variance <= 1e-13 * square + (1e-15 * shift) ** 2
+            flat = variance <= SQUARE_ROUNDING * square + (VALUE_ROUNDING * shift) ** 2
             variance = np.where(flat, 0.0, variance) + (0 if varies else (mean + shift) ** 2)
         spread = np.sqrt(np.where(variance == 0, 1.0, variance))
         if sparse.issparse(X):
@@ -88,11 +93,18 @@ class Matrix:
 
     @property
     def p(self) -> int:
+        """The number of predictors."""
         return self.values.shape[1]
 
     @property
     def size(self) -> int:
+        """The number of coefficients."""
         return self.p + self.intercept
+
+    @property
+    def is_finite(self) -> bool:
+        """Whether every column has a finite mean square."""
+        return bool(np.isfinite(self.spread).all())
 
     @cached_property
     def stored(self) -> tuple[Any, np.ndarray]:
@@ -107,11 +119,23 @@ class Matrix:
         """Return rows of the user's columns."""
         return self.values[rows] + (0 if sparse.issparse(self.values) else self.shift)
 
+    def centred(self) -> tuple[Any, bool]:
+        """Return the user's columns, less their means unless they are sparse, and say which."""
+        if sparse.issparse(self.values):
+            return self.values, False
+        return self.values - self.centre, True
+
+    def dense_rows(self, rows: slice) -> np.ndarray:
+        """Return some rows of the standardised predictors, without the intercept."""
+        block = self.values[rows]
+        block = block.toarray() if sparse.issparse(block) else block
+        return (block - self.centre) / self.spread
+
     def times(self, x: np.ndarray) -> np.ndarray:
         """Return the standardised columns times ``x``."""
         (values, centre), slopes = self.stored, x[: self.p] / self.spread
         used = np.flatnonzero(slopes)
-        few = len(used) < self.p // 25
+        few = len(used) < self.p // FEW_USED
         eta = values[:, used] @ slopes[used] if few else values @ slopes
         return eta + (x[self.p :].sum() - centre @ slopes)
 
@@ -164,17 +188,19 @@ class Matrix:
         if callable(weights):
             return self.columns(left).T @ weights(self.columns(right))
         if sparse.issparse(self.values):
-            (a, a0, a1), (b, b0, b1) = self._pick(left), self._pick(right)
+            a, a_centre, a_spread = self._pick(left)
+            b, b_centre, b_spread = self._pick(right)
             product = (a.T @ (sparse.diags_array(weights) @ b)).toarray()
-            product -= np.outer(weights @ a - weights.sum() * a0, b0) + np.outer(a0, weights @ b)
-            return product / a1[:, None] / b1
+            a_sums = weights @ a - weights.sum() * a_centre
+            product -= np.outer(a_sums, b_centre) + np.outer(a_centre, weights @ b)
+            return product / a_spread[:, None] / b_spread
         block = self.columns(right)
         if left is right:
             block *= np.sqrt(weights)[:, None]
             return block.T @ block
         block *= weights[:, None]
-        a, a0, a1 = self._pick(left)
-        return (a.T @ block - np.outer(a0, block.sum(0))) / a1[:, None]
+        a, a_centre, a_spread = self._pick(left)
+        return (a.T @ block - np.outer(a_centre, block.sum(0))) / a_spread[:, None]
 
     @cached_property
     def by_column(self) -> tuple:
@@ -193,28 +219,3 @@ class Matrix:
             np.r_[centre, [-1.0] * extra],
             np.r_[self.spread, [1.0] * extra],
         )
-
-    @property
-    def means(self) -> np.ndarray:
-        """What is subtracted from the user's columns."""
-        return self.centre + self.shift
-
-    def to_user(self, x: np.ndarray) -> np.ndarray:
-        """Convert coefficients of the standardised columns, along the last axis."""
-        slopes = x[..., : self.p] / self.spread
-        return np.concatenate([slopes, x[..., self.p :] - (slopes @ self.means)[..., None]], -1)
-
-    def from_user(self, b: np.ndarray) -> np.ndarray:
-        """Invert `to_user`."""
-        slopes = b[: self.p]
-        return np.concatenate([slopes * self.spread, b[self.p :] + slopes @ self.means])
-
-    @cached_property
-    def user_map(self) -> sparse.csr_array:
-        """`to_user` as a matrix."""
-        p, q = self.p, self.size
-        data, indices, indptr = 1 / self.spread, np.arange(p), np.arange(p + 1)
-        if self.intercept:
-            data = np.r_[data, -self.means / self.spread, 1.0]
-            indices, indptr = np.r_[indices, np.arange(q)], np.r_[indptr, p + q]
-        return sparse.csr_array((data, indices, indptr), (q, q))

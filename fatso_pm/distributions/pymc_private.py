@@ -8,7 +8,7 @@ from typing import Any
 
 from pymc.distributions.continuous import PositiveContinuous, UnitContinuous
 from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
-from pymc.distributions.dist_math import normal_lcdf
+from pymc.distributions.dist_math import binomln, normal_lcdf
 from pymc.distributions.distribution import _support_point
 from pymc.distributions.shape_utils import _change_dist_size, convert_shape, rv_size_is_none
 from pymc.distributions.transforms import _default_transform
@@ -17,16 +17,23 @@ from pymc.initial_point import make_initial_point_fn
 from pymc.logprob.abstract import _logprob
 from pymc.logprob.basic import transformed_conditional_logp
 from pymc.logprob.utils import replace_rvs_by_values
+from pymc.progress_bar import NutpieProgressBarManager
 from pymc.pytensorf import find_rng_nodes, normalize_rng_param, reseed_rngs
+from pymc.step_methods import STEP_METHODS
+from pymc.step_methods.hmc.base_hmc import BaseHMC
 from pymc.util import check_dist_not_registered
 
 # These are passed on under PyMC's own names.
 __all__ = [
+    "STEP_METHODS",  # the step methods, whose names pm.sample takes as keywords
+    "BaseHMC",  # the class whose arguments NUTS takes too
     "CustomDistRV",  # the Op of a pm.CustomDist that is given by functions such as logp
     "CustomSymbolicDistRV",  # the Op of a pm.CustomDist that is built from other distributions
+    "NutpieProgressBarManager",  # shows nutpie's progress as pm.sample does
     "PositiveContinuous",  # the Ops that PyMC declares to be on (0, inf)
     "TruncatedRV",  # the Op of a pm.Truncated
     "UnitContinuous",  # the Ops that PyMC declares to be on (0, 1)
+    "binomln",  # the log of a binomial coefficient
     "check_dist_not_registered",  # refuses a model's variable where a .dist() is needed
     "convert_shape",  # turns any spelling of a shape into a tuple
     "find_rng_nodes",  # lists the generators in a graph

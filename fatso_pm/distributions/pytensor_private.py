@@ -19,7 +19,7 @@ from pytensor.tensor.random.utils import normalize_size_param
 __all__ = [
     "infer_static_shape",  # finds the lengths in a symbolic shape that are constants
     "normalize_size_param",  # turns any spelling of a size into an input of a random Op
-    "numba_njit",  # numba.njit with the options of PyTensor's own functions
+    "numba_njit",  # compiles with the options of PyTensor's own functions
 ]
 
 # Decorators that take the class of an Op, and give PyTensor one version of it.

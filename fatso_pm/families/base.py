@@ -1,112 +1,108 @@
-"""What every family provides, and the response that it reads."""
+"""The protocol of a family: all that the rest of the package may ask of a likelihood.
 
+A family is a frozen dataclass whose fields are the arguments of the function that makes it. It
+writes the abstract methods, and overrides the others where their defaults are wrong for it. No
+code outside this folder asks which family it has. See "Adding a family" in docs/development.md.
+
+Throughout, ``eta`` is the linear predictor of each row, with the offset. PyMC is slow to import
+and a mode does not need it, so the methods that build graphs import it themselves.
+"""
+
+from abc import ABCMeta, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from numbers import Real
-from typing import Any
+from dataclasses import fields
+from typing import Any, ClassVar, NamedTuple, Self, override
 
 import numpy as np
 import pandas as pd
+from scipy import sparse, special
 
-from fatso_pm.design.frames import numeric, require_distinct
-from fatso_pm.errors import listing
+from fatso_pm.design.matrix import Matrix
+from fatso_pm.errors import NoModeError
+from fatso_pm.families.compiled import CompiledLikelihood
+from fatso_pm.families.response import Response, finite
 
-MAX_COUNT = 2**53  # beyond it, floating point cannot count by ones
-WHOLE = 1e-9  # the relative rounding that a whole number may carry from arithmetic
-
-
-def is_whole(values: np.ndarray) -> np.ndarray:
-    """Mark the values that are whole numbers, up to rounding."""
-    return np.abs(values - np.round(values)) <= WHOLE * np.abs(values)
+# A row's working weight is at least this share of the average, and this much outright.
+LEAST_WEIGHT_SHARE, LEAST_WEIGHT = 1e-4, 1e-12
 
 
-@dataclass(frozen=True, eq=False)
-class Response:
-    """The outcome of each row. ``event`` is the label that counts as an event, if any does.
+class Parameter(NamedTuple):
+    """A positive parameter that shapes the loss, such as the negative binomial's ``alpha``.
 
-    With ``rates``, ``y`` is a count divided by its weight, which is then an exposure.
+    ``value`` is None if it is unknown. The mode then seeks it between ``lowest`` and ``highest``,
+    and the posterior gives it the prior that ``prior`` spells out.
     """
 
-    y: np.ndarray
-    weights: np.ndarray
-    offset: np.ndarray
-    trials: np.ndarray
-    status: np.ndarray
-    event: Any = None
-    rates: bool = False
+    name: str
+    value: float | None
+    lowest: float
+    highest: float
+    prior: str
+
+
+class Contrasts(NamedTuple):
+    """The margins ``operator @ eta``, through which a loss sees the linear predictor.
+
+    The loss falls towards a limit as a margin grows, unless that is ``pinned``: then the loss
+    grows whichever way it runs. ``mass`` counts the observations behind each.
+    """
+
+    operator: sparse.csr_array
+    pinned: np.ndarray
+    mass: np.ndarray
+
+
+class Sandwich(NamedTuple):
+    """Row weights for the covariance ``inv(X' C X) (X' V X) inv(X' C X)`` of an estimate."""
+
+    curvature: np.ndarray
+    variance: np.ndarray
+
+
+class Family(metaclass=ABCMeta):
+    """A likelihood for `Regression`. The functions of `fatso_pm.families` make them.
+
+    Attributes
+    ----------
+    name
+        The name of the function that makes it.
+    has_intercept
+        False if adding a constant to ``eta`` leaves the loss unchanged.
+    has_sigma
+        Whether the loss is half a sum of squares, which ``sigma**2`` divides in the likelihood.
+    has_trials
+        Whether predictive draws need the trials of each row.
+    in_response_units
+        Whether ``eta`` has the response's units, so that default priors must be scaled to it.
+    compares_rows
+        Whether the loss compares rows with each other, and is no sum over them.
+    predicted_name
+        For a likelihood that is no model of the response, what `Regression.predict` calls the
+        `mean` that it returns in the response's place.
+    """
+
+    name: ClassVar[str]
+    has_intercept: ClassVar[bool] = True
+    has_sigma: ClassVar[bool] = False
+    has_trials: ClassVar[bool] = False
+    in_response_units: ClassVar[bool] = False
+    compares_rows: ClassVar[bool] = False
+    predicted_name: ClassVar[str | None] = None
 
     @property
-    def mass(self) -> np.ndarray:
-        """The number of observations that each row stands for."""
-        return self.weights * self.trials
+    def arguments(self) -> dict[str, Any]:
+        """The arguments that make this family again, which is how it is stored."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}  # type: ignore[arg-type]
 
-    @property
-    def mean_offset(self) -> float:
-        return float(np.average(self.offset, weights=self.mass))
+    def __repr__(self) -> str:
+        shown = [
+            f"{name}={value:g}" if isinstance(value, float) else f"{name}={value!r}"
+            for name, value in self.arguments.items()
+            if value is not None and name not in self.columns
+        ]
+        return f"{self.name}({', '.join(shown)})"
 
-    @property
-    def weights_are_counts(self) -> bool:
-        """Whether a row is as many observations as its weight says, or else one of that weight."""
-        return bool(not self.rates and is_whole(self.weights).all() and self.mass.sum() < MAX_COUNT)
-
-    @property
-    def count(self) -> int:
-        """The number of observations."""
-        return round((self.mass if self.weights_are_counts else self.trials).sum())
-
-    def join(self, other: "Response") -> "Response":
-        """Append the rows of another."""
-        names = ("y", "weights", "offset", "trials", "status")
-        return replace(self, **{n: np.r_[getattr(self, n), getattr(other, n)] for n in names})
-
-    def take(self, rows: np.ndarray, weights: np.ndarray | None = None) -> "Response":
-        """Keep some rows, perhaps with new weights."""
-        weights = self.weights[rows] if weights is None else weights
-        y, offset, trials, status = (
-            v[rows] for v in (self.y, self.offset, self.trials, self.status)
-        )
-        return replace(self, y=y, weights=weights, offset=offset, trials=trials, status=status)
-
-
-def finite(name: str, column: pd.Series) -> np.ndarray:
-    """Return a copy of a column that must hold finite numbers."""
-    values = np.array(numeric(name, column))
-    if not np.isfinite(values).all():
-        raise ValueError(f"Infinite or undefined values in {name!r}.")
-    return values
-
-
-def counts(name: str, column: pd.Series, advice: str = "") -> np.ndarray:
-    """Return a column that must hold counts."""
-    values = finite(name, column)
-    if len(bad := values[(values < 0) | ~is_whole(values)]):
-        message = f"{name!r} must hold whole numbers of at least 0; got {listing(bad[:3])}."
-        raise ValueError(f"{message} {advice}".strip())
-    return np.round(values)
-
-
-def indicator(name: str, column: pd.Series, advice: str) -> tuple[np.ndarray, Any]:
-    """Read bools, 0/1 or two labels as 0/1, and return the label of the event too."""
-    labels = list(pd.Categorical(column).remove_unused_categories().categories)
-    if set(labels) <= {0, 1}:
-        return np.array(column == 1, dtype=float), 1
-    if column.dtype == object:
-        require_distinct(name, labels, "or code it as 0 and 1")
-    measured = any(isinstance(label, Real) and label % 1 != 0 for label in labels)
-    if len(labels) != 2 or measured:
-        raise ValueError(
-            f"{name!r} must be bool, 0/1 or two labels; got {listing(labels, 5)}. {advice}"
-        )
-    return np.array(column == labels[1], dtype=float), labels[1]
-
-
-class Family:
-    """A loss as a function of the linear predictor ``eta``, which includes the offset."""
-
-    has_intercept = True
-    has_sigma = False
-    decreasing = False  # whether the mean falls as eta rises
-    ceiling: float | None = None  # the largest valid eta
+    # Reading the response
 
     @property
     def columns(self) -> dict[str, Any]:
@@ -119,41 +115,273 @@ class Family:
         weights = finite("weights", extras["weights"]) if "weights" in extras else ones
         if (weights < 0).any() or not weights.any():
             raise ValueError("weights must be at least 0, and not all 0.")
-        offset = finite("offset", extras["offset"]) if "offset" in extras else 0 * ones
-        fields: dict[str, Any] = {"trials": ones, "status": ones} | self.outcome(
-            str(y.name), y, extras
-        )
-        return Response(weights=weights, offset=offset, **fields)
+        offset = finite("offset", extras["offset"]) if "offset" in extras else np.zeros(len(y))
+        outcome = {"trials": ones, "status": ones, **self.outcome(str(y.name), y, extras)}
+        return Response(weights=weights, offset=offset, **outcome)
 
     def outcome(self, name: str, y: pd.Series, extras: dict[str, pd.Series]) -> dict[str, Any]:
+        """Return the checked fields of the `Response` that the family sets: at least ``y``."""
         return {"y": finite(name, y)}
 
-    def check(self, response: Response, free_intercept: bool) -> None:
+    def check(self, response: Response, free_intercept: bool) -> None:  # noqa: B027
         """Refuse a response for which no mode can exist."""
 
-    def level(self, response: Response) -> float:
-        """Return roughly the intercept of the model with no predictors."""
-        return float(np.average(response.y - response.offset, weights=response.mass))
+    # The link
 
+    @abstractmethod
+    def mean(self, eta: np.ndarray) -> np.ndarray:
+        """Return what is predicted at ``eta``."""
+
+    @abstractmethod
+    def link(self, mean: np.ndarray) -> np.ndarray:
+        """Invert `mean`. A value that it cannot reach gives an infinite ``eta``."""
+
+    @property
+    def decreasing(self) -> bool:
+        """Whether the mean falls as ``eta`` rises."""
+        return False
+
+    @property
+    def ceiling(self) -> float | None:
+        """The largest valid ``eta``. There, `events` have a pole; other rows' loss is linear."""
+        return None
+
+    # The loss, which is convex in eta
+
+    @abstractmethod
+    def level(self, response: Response) -> float:
+        """Return roughly the intercept of the model with no predictors, whatever `parameter` is."""
+
+    @abstractmethod
     def losses(self, eta: np.ndarray, response: Response) -> np.ndarray:
-        """Return each row's loss, before weights."""
-        raise NotImplementedError
+        """Return each row's loss before weights: minus its log-likelihood, where it has one."""
+
+    @abstractmethod
+    def derivatives(
+        self, eta: np.ndarray, response: Response
+    ) -> tuple[np.ndarray, np.ndarray | Callable]:
+        """Return the gradient of `loss` in ``eta``, and its Hessian: a diagonal or a product."""
 
     def loss(self, eta: np.ndarray, response: Response) -> float:
+        """Return the weighted sum of the `losses`."""
         return float(response.weights @ self.losses(eta, response))
 
     def deviance(self, eta: np.ndarray, response: Response) -> float:
         """Return twice the loss, less that of a perfect fit."""
         return 2 * self.loss(eta, response)
 
-    def derivatives(
-        self, eta: np.ndarray, response: Response
-    ) -> tuple[np.ndarray, np.ndarray | Callable]:
-        """Return the loss's gradient in ``eta``, and its Hessian as a diagonal or a function."""
-        raise NotImplementedError
+    def curvatures(self, eta: np.ndarray, response: Response) -> np.ndarray:
+        """Return the Hessian's diagonal, or for a loss that `compares_rows` one that is like it."""
+        return np.asarray(self.derivatives(eta, response)[1])
 
+    @property
+    def kink_slopes(self) -> tuple[float, float] | None:
+        """For a piecewise-linear loss, its slopes in ``eta`` below and above the response."""
+        return None
+
+    # An extra parameter
+
+    @property
+    def parameter(self) -> Parameter | None:
+        """The parameter beside ``eta`` that shapes the loss. Sigma only scales it, and is none."""
+        return None
+
+    @property
+    def unknown_parameter(self) -> Parameter | None:
+        """The `parameter`, if it is to be estimated. The loss can only be used `at` some value."""
+        parameter = self.parameter
+        return parameter if parameter and parameter.value is None else None
+
+    def at(self, value: float) -> Self:
+        """Return the family with its `parameter` at this value."""
+        raise NotImplementedError(f"{self} has no parameter.")
+
+    def estimate(self, eta: np.ndarray, response: Response) -> float:
+        """Return the value of the `parameter` that minimises the loss at ``eta``."""
+        raise NotImplementedError(f"{self} has no parameter.")
+
+    def parameter_prior(self) -> Any:
+        """Return the default prior of the `parameter`, as a PyMC ``.dist()``."""
+        raise NotImplementedError(f"{self} has no parameter.")
+
+    # Whether a mode exists, and how sure it is
+
+    def improving_side(self, response: Response) -> np.ndarray:
+        """Return 1 or -1 for rows that fit ever better as ``eta`` rises or falls; 0 for others."""
+        return np.zeros(len(response.y))
+
+    def contrasts(self, response: Response) -> Contrasts:
+        """Return the margins, which say along which directions data can be separated."""
+        side = self.improving_side(response)
+        rows = np.arange(len(side) + 1)
+        diagonal = sparse.csr_array((np.where(side == 0, 1.0, side), rows[:-1], rows))
+        return Contrasts(diagonal, side == 0, response.mass)
+
+    def log_tails(self, margins: np.ndarray, response: Response) -> tuple[np.ndarray, np.ndarray]:
+        """Return the log of the loss that each margin leaves when it is large, and its slope."""
+        return -margins, np.full(len(margins), -1.0)
+
+    def is_representable(self, eta: np.ndarray, response: Response) -> bool:
+        """Say whether floating point still gives every observed event a chance."""
+        return True
+
+    def sandwich(
+        self, matrix: Matrix, response: Response, refit: Callable[["Family"], np.ndarray]
+    ) -> Sandwich | None:
+        """Return what stands in for the Hessian where that is useless, and otherwise None.
+
+        ``refit`` gives the ``eta`` of the unpenalised estimate under another family.
+        """
+        return None
+
+    def misfit(self, eta: np.ndarray, response: Response, df: float) -> str | None:
+        """Say how the data plainly contradict the family, given a fit that used ``df``."""
+        return None
+
+    # Folds and scores
+
+    def events(self, response: Response) -> np.ndarray:
+        """Mark the rows that must be spread over the folds, so that none is left without any."""
+        return response.status > 0
+
+    def single_observations(self, response: Response) -> tuple[np.ndarray, Response, np.ndarray]:
+        """Return the row of each kind of observation, its response, and how many the row holds."""
+        return np.arange(len(response.y)), response, np.ones(len(response.y))
+
+    def adds_up_events(self, response: Response) -> bool:
+        """Say whether a row sums independent events, which can be dealt in the row's place."""
+        return False
+
+    def score(self, eta: np.ndarray, response: Response) -> float:
+        """Return what cross-validation adds up. It must compare values of the `parameter` too."""
+        return self.deviance(eta, response)
+
+    def criterion_fit(self, loss: np.ndarray, n: float, sigma: float | None) -> np.ndarray:
+        """Return minus twice the log-likelihood for AIC and BIC, up to a constant."""
+        return 2 * loss
+
+    def bic_size(self, response: Response, n: float) -> float:
+        """Return the sample size whose log BIC charges for a degree of freedom."""
+        return n
+
+    # The posterior. Its ``parameter`` is sigma, the family's own, or else the working scales.
+
+    @abstractmethod
+    def likelihood(self, eta: Any, parameter: Any, response: Response) -> Any:
+        """Return the PyMC ``.dist()`` of `observed`, before weights, from tensors."""
+
+    @abstractmethod
+    def draw(
+        self,
+        mean: np.ndarray,
+        parameter: Any,
+        trials: np.ndarray,
+        exposure: np.ndarray | None,
+        rng: np.random.Generator,
+    ) -> np.ndarray:
+        """Return a response for each mean, with rows last. Only rates have an ``exposure``."""
+
+    def observed(self, response: Response) -> np.ndarray:
+        """Return what the likelihood observes."""
+        return response.y
+
+    def log_likelihoods(self, eta: np.ndarray, parameter: Any, response: Response) -> np.ndarray:
+        """Return the weighted log of `likelihood` for many draws, with rows on the last axis."""
+        return -response.weights * self.losses(eta, response)
+
+    def working_scales(
+        self, matrix: Matrix, response: Response, find_mode: Callable[[], np.ndarray]
+    ) -> np.ndarray | None:
+        """Return what must divide each row's loss to make it a likelihood, or None if nothing.
+
+        ``find_mode`` gives the ``eta`` of the regression's mode.
+        """
+        return None
+
+    def working_model(
+        self, eta: np.ndarray, response: Response, squared_scales: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the weights and residuals of the least squares problem that is like the loss.
+
+        These are the working weights and residuals of iteratively reweighted least squares. They
+        only guide the sampler, so rough ones cost speed and never accuracy.
+        """
+        gradient = self.derivatives(eta, response)[0]
+        weights = self.curvatures(eta, response)
+        average = weights.sum() / response.mass.sum()
+        weights = np.maximum(weights, LEAST_WEIGHT_SHARE * average * response.mass + LEAST_WEIGHT)
+        return weights, -gradient / weights
+
+    def smooth_stand_in(self) -> "Family":
+        """Return a family with a smooth loss whose coefficients are about as large."""
+        return self
+
+    def compiled(self, response: Response) -> CompiledLikelihood | None:
+        """Return the compiled density's term for this family. With None, PyMC samples it."""
+        return None
+
+
+class IdentityLink(Family):
+    """A family that predicts ``eta`` itself."""
+
+    in_response_units = True
+
+    @override
     def mean(self, eta: np.ndarray) -> np.ndarray:
         return eta
 
+    @override
     def link(self, mean: np.ndarray) -> np.ndarray:
         return mean
+
+
+class LogLink(Family):
+    """A family that predicts ``exp(eta)``."""
+
+    @override
+    def mean(self, eta: np.ndarray) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            return np.exp(eta)
+
+    @override
+    def link(self, mean: np.ndarray) -> np.ndarray:
+        with np.errstate(divide="ignore"):
+            return np.log(np.maximum(mean, 0))
+
+
+class CountsEvents(Family):
+    """A family whose response counts events, and whose mean is 0 where none can occur."""
+
+    @override
+    def events(self, response: Response) -> np.ndarray:
+        return response.y > 0
+
+    @override
+    def is_representable(self, eta: np.ndarray, response: Response) -> bool:
+        return bool(self.mean(eta)[self.events(response)].all())
+
+    @override
+    def observed(self, response: Response) -> np.ndarray:
+        return response.y if response.rates else response.y.astype(int)
+
+
+class LogLinearCounts(CountsEvents, LogLink):
+    """Counts without an upper limit, whose mean is ``exp(eta)``."""
+
+    @override
+    def check(self, response: Response, free_intercept: bool) -> None:
+        if free_intercept and not response.weights @ response.y:
+            raise NoModeError(
+                "The counts are all zero, so the intercept has no finite estimate. "
+                "Bound it with a rule on 'Intercept', or call sample()."
+            )
+
+    @override
+    def level(self, response: Response) -> float:
+        log_exposure = special.logsumexp(response.offset, b=response.weights)
+        events = response.weights @ response.y or 0.5
+        return float(np.log(events) - log_exposure)
+
+    @override
+    def improving_side(self, response: Response) -> np.ndarray:
+        return np.where(response.y == 0, -1.0, 0.0)

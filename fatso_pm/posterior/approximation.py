@@ -1,5 +1,10 @@
-"""A Gaussian approximation to a regression's posterior, and the transform placed from it."""
+"""A Gaussian approximation to a regression's posterior, and the transform placed from it.
 
+It only chooses the sampler's coordinates, so a poor one costs speed and never accuracy. See
+docs/mathematics.md, "Whitening".
+"""
+
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -7,10 +12,11 @@ import numpy as np
 from fatso_pm.constraints.sets import ConstraintSet
 from fatso_pm.distributions.graph import evaluate
 from fatso_pm.distributions.support import interior_point
-from fatso_pm.families.glm import Gaussian as GaussianFamily
-from fatso_pm.hyperpriors import WIDE, Hyperpriors
+from fatso_pm.posterior.hyperpriors import Hyperpriors
 from fatso_pm.posterior.laplace import Expansion, expand, ridge_mode
-from fatso_pm.posterior.prior import Shrinkage
+from fatso_pm.posterior.pilot import WIDE
+from fatso_pm.posterior.shrinkage import Shrinkage
+from fatso_pm.problem import Problem
 from fatso_pm.solvers.modes import ModeFinder
 from fatso_pm.transforms import whitening
 from fatso_pm.transforms.chart import make_chart
@@ -18,8 +24,27 @@ from fatso_pm.transforms.placement import Placement
 
 # Unpenalised coordinates get a stand-in prior this much wider than their own, which then joins
 # the data. They are thus untouched when the prior's scale moves. Any wider would cost digits.
-LOOSE = 1e4
+VAGUE = 1e4
+FLAT = 40 * WIDE  # the stand-in for a flat prior has this many times the usual scale
 ABOVE_FLOOR = 1.5  # a typical strength is at least this many times its prior's floor
+# As shares of the scale of sigma's prior: the first guess, the least, and one that has collapsed.
+FIRST_SIGMA, LEAST_SIGMA, COLLAPSED_SIGMA = 0.5, 1e-12, 1e-6
+ROUNDS = 3  # of a new expansion and a new strength, where each depends on the other
+
+
+def _working_problem(hyper: Hyperpriors) -> Problem:
+    """Return the problem whose loss, divided by the temperature, is the likelihood's.
+
+    A family's unknown parameter is held at its estimate from the pilot fit.
+    """
+    problem, response = hyper.problem, hyper.problem.response
+    if problem.family.unknown_parameter:
+        x = np.zeros(problem.size) if hyper.pilot is None else hyper.pilot
+        problem = problem.at_parameter(problem.family.estimate(problem.eta(x), response))
+    if hyper.working_scales is None:
+        return problem
+    weights = response.weights * hyper.temperature / hyper.working_scales
+    return replace(problem, response=replace(response, weights=weights))
 
 
 class Approximation:
@@ -29,143 +54,152 @@ class Approximation:
     ----------
     scale, sigma
         Typical values of the prior's scale and of the noise, at which ``placement`` is centred.
+    first_scale
+        The scale that was guessed first, at which the ``chart`` has its units.
+    x, expansion
+        A ridge mode on the standardised scale, and the likelihood as least squares about it.
     """
 
-    def __init__(
-        self,
-        finder: ModeFinder,
-        hyper: Hyperpriors,
-        shrinkage: Shrinkage,
-        rules: ConstraintSet,
-        scales: np.ndarray,
-    ) -> None:
-        self.finder, self.hyper, self.shrinkage, self.size = finder, hyper, shrinkage, rules.size
-        self.problem = problem = finder.problem
-        self.noise_scale = self._scale_of("sigma", hyper.sigma_scale)
-        self.sigma = self._noise(0.5)
-        self.first_scale = self.scale = self._strength(
-            self._scale_of("strength", hyper.strength_scale), self.sigma
-        )
+    def __init__(self, hyper: Hyperpriors, shrinkage: Shrinkage, rules: ConstraintSet) -> None:
+        self.hyper = hyper
+        self.shrinkage = shrinkage
+        self.size = rules.size
+        self.problem = _working_problem(hyper)
+        self.finder = ModeFinder(self.problem)
+        self.sigma_unit = self._size_of("sigma", hyper.sigma_scale)
+        self.sigma = self._admissible_sigma(FIRST_SIGMA)
+        guess = self._size_of("strength", hyper.strength_scale)
+        self.first_scale = self.scale = self._admissible_scale(guess, self.sigma)
         slack_from = whitening.JOINT_FACES + 1 if self.size <= whitening.DENSE else 0
         self.chart = make_chart(rules, self.units[: self.size], slack_from)
-        self.x = np.zeros(problem.size)
-        exact = isinstance(problem.family, GaussianFamily)
-        for _ in range(1 if exact or not problem.prior.learned else 3):
-            if not exact:
-                self.x = self._ridge_mode()
-            self.expansion: Expansion = expand(problem, self.x, shrinkage.temperature * scales)
-            whitened = self.expansion.table is not None and whitening.can_whiten(self.chart)
-            if whitened and self.chart.dimension:
-                gaussian = self._gaussian()
-                width, self.sigma = whitening.typical_values(gaussian, self._rows, self._settle)
-                self.scale = width * self.first_scale
-        if whitened and self.chart.dimension:
-            typical = width, self.sigma
-            steady = abs(self.chart.inverse) @ ~problem.penalised[: self.size] > 0
-            self.placement, width, self.sigma = whitening.place_whitened(
-                self.chart,
-                gaussian,
-                self._rows,
-                typical,
-                self._revise,
-                steady,
-                self.can_interpolate,
-            )
-            self.scale = width * self.first_scale
-            self._require_noise(gaussian)
-        else:
-            self.placement = self._diagonal()
+        self.x = np.zeros(self.problem.size)
+        model = self._fit_typical_values()
+        self.placement = self._place_diagonal() if model is None else self._place_whitened(model)
+
+    # What the rest of the posterior reads
 
     @property
     def can_interpolate(self) -> bool:
         """Whether there are coefficients enough to fit every row, so that sigma may come near 0."""
-        problem = self.problem
-        unknown = problem.family.has_sigma and problem.sigma is None
-        return unknown and self.chart.dimension >= self._rows
-
-    def _require_noise(self, gaussian: whitening.LinearModel) -> None:
-        problem = self.problem
-        unknown = (
-            problem.family.has_sigma and not problem.sigma and "sigma" not in self.hyper.parameters
-        )
-        if unknown and not problem.prior.k and gaussian.fits_exactly(self._rows):
-            if not self.placement.walls or self.sigma < 1e-6 * self.noise_scale:
-                raise ValueError(
-                    "The model can fit the data exactly with rows to spare (a response without "
-                    "noise, or repeated or weighted rows with p >= n), so the posterior collapses "
-                    "to sigma = 0. Give `sigma`, or a prior for it that vanishes at 0."
-                )
-
-    def _scale_of(self, name: str, default: float) -> float:
-        given = self.hyper.parameters.get(name)
-        if given is None:
-            return default
-        return abs(float(evaluate([interior_point(given)])[0])) or default
-
-    def _noise(self, share: float) -> float:
-        problem = self.problem
-        return problem.sigma or (share * self.noise_scale if problem.family.has_sigma else 1.0)
-
-    def _strength(self, proposal: float, sigma: float) -> float:
-        shrinkage, prior = self.shrinkage, self.problem.prior
-        if shrinkage.flat:
-            bound = getattr(prior, "bound", None)
-            return 2 * bound / shrinkage.p if bound else 40 * WIDE * self.hyper.strength_scale
-        if prior.learned:
-            return max(proposal, ABOVE_FLOOR * self.hyper.strength_floor)
-        return float(shrinkage.given_scale(sigma))
-
-    def _revise(self, width: float, sigma: float) -> tuple[float, float]:
-        sigma = self._noise(max(sigma / self.noise_scale, 1e-12))
-        return self._strength(width * self.first_scale, sigma) / self.first_scale, sigma
-
-    def _settle(self, width: float, share: float) -> tuple[float, float, float]:
-        log_prior = np.log(width * share) - (width**2 + share**2) / 2
-        return *self._revise(width, share * self.noise_scale), log_prior
+        return self.problem.has_unknown_sigma and self.chart.dimension >= self._rows
 
     @cached_property
     def units(self) -> np.ndarray:
         """The prior sd of each coefficient at ``first_scale``."""
         problem = self.problem
-        penalised = self.shrinkage.marginal * self.first_scale / problem.prior_factor
-        return np.where(
-            problem.penalised, penalised / problem.penalty_weights, self.hyper.coefficient_scales
-        )
+        on_prior_scale = self.shrinkage.marginal_sd * self.first_scale
+        penalised = on_prior_scale / problem.scaling.prior_per_b / problem.coefficient_weights
+        return np.where(problem.penalised, penalised, self.hyper.coefficient_scales)
 
-    @cached_property
+    @property
+    def prior_sd(self) -> np.ndarray:
+        """The prior sd of each coefficient at the typical ``scale``."""
+        return self.units * np.where(self.problem.penalised, self.scale / self.first_scale, 1)
+
+    @property
     def location(self) -> np.ndarray:
         """The prior mean of each coefficient of the variable."""
-        return self.hyper.intercept_location * (np.arange(self.size) == self.problem.p)
+        return self.hyper.coefficient_locations[: self.size]
+
+    @property
+    def information(self) -> float:
+        """The data's precision for a standardised coefficient, if all the others were known."""
+        return float(self.expansion.weights.sum() / self.sigma**2)
+
+    @property
+    def intercept(self) -> tuple[float, float]:
+        """The mean and sd of the intercept at the columns' means, less its prior mean."""
+        prior_precision = self.hyper.coefficient_scales[-1] ** -2
+        return float(self.x[-1]), float((self.information + prior_precision) ** -0.5)
+
+    # Typical values of sigma and the scale
+
+    def _size_of(self, name: str, default: float) -> float:
+        """Return a typical value under the user's prior for a parameter, or else the default."""
+        given = self.hyper.parameters.get(name)
+        if given is None:
+            return default
+        return abs(float(evaluate([interior_point(given)])[0])) or default
+
+    def _admissible_sigma(self, share: float) -> float:
+        """Return the proposal, a share of ``sigma_unit``, if sigma is free; else its value."""
+        if self.problem.has_unknown_sigma:
+            return share * self.sigma_unit
+        return self.problem.sigma or 1.0
+
+    def _admissible_scale(self, proposal: float, sigma: float) -> float:
+        """Return the proposal if the scale is free; else its value at this sigma."""
+        shrinkage, prior = self.shrinkage, self.problem.prior
+        if prior.radius:
+            return 2 * prior.radius / shrinkage.p
+        if shrinkage.prior.is_flat:
+            return FLAT * self.hyper.strength_scale
+        if prior.learned:
+            return max(proposal, ABOVE_FLOOR * self.hyper.strength_floor)
+        return float(shrinkage.given_scale(sigma))
+
+    def _admissible(self, scale_ratio: float, sigma: float) -> tuple[float, float]:
+        """Return the values that apply, given proposals. The ratio is to ``first_scale``."""
+        sigma = self._admissible_sigma(max(sigma / self.sigma_unit, LEAST_SIGMA))
+        scale = self._admissible_scale(scale_ratio * self.first_scale, sigma)
+        return scale / self.first_scale, sigma
+
+    def _with_log_prior(self, scale_ratio: float, share: float) -> tuple[float, float, float]:
+        """Return `_admissible`, and the half-normal log prior of the two proposals' logs."""
+        log_prior = np.log(scale_ratio * share) - (scale_ratio**2 + share**2) / 2
+        return *self._admissible(scale_ratio, share * self.sigma_unit), log_prior
+
+    def _fit_typical_values(self) -> whitening.LinearModel | None:
+        """Expand the likelihood, and move sigma and the scale to their marginal posterior's mode.
+
+        Return the Gaussian model, or None if a full covariance is too large.
+        """
+        problem, hyper, model = self.problem, self.hyper, None
+        is_exact = problem.family.has_sigma
+        scales = np.ones(1) if hyper.working_scales is None else hyper.working_scales
+        for _ in range(ROUNDS if problem.prior.learned and not is_exact else 1):
+            if not is_exact:
+                self.x = self._ridge_mode()
+            self.expansion: Expansion = expand(problem, self.x, hyper.temperature * scales)
+            if self.expansion.reduced and whitening.can_whiten(self.chart) and self.chart.dimension:
+                model = self._linear_model()
+                ratio, self.sigma = whitening.typical_values(
+                    model, self._rows, self._with_log_prior
+                )
+                self._scale_ratio, self.scale = ratio, ratio * self.first_scale
+        return model
+
+    def _ridge_mode(self) -> np.ndarray:
+        precision = self.problem.scaling.sizes_from_user(self.prior_sd) ** -2
+        return ridge_mode(self.finder, precision * self.hyper.temperature * self.sigma**2)
+
+    # The Gaussian model, in the chart's coordinates
+
+    @property
+    def _rows(self) -> float:
+        """The number of observations, less one for an intercept that is integrated out."""
+        total = float(self.problem.response.weights.sum())
+        return total - 1 if self.size < self.problem.size else total
 
     @cached_property
     def _centre(self) -> np.ndarray:
         return self.chart.inverse @ (self.location - self.chart.origin)
 
-    @property
-    def _rows(self) -> float:
-        return float(self.problem.response.weights.sum()) - (self.size < self.problem.size)
-
-    def _ridge_mode(self) -> np.ndarray:
-        problem = self.problem
-        sd = self.units * np.where(problem.penalised, self.scale / self.first_scale, 1)
-        precision = (problem.prior_scale / problem.prior_factor / sd) ** 2
-        return ridge_mode(self.finder, precision * self.shrinkage.temperature * self.sigma**2)
-
     @cached_property
-    def _prior_sd(self) -> np.ndarray:
+    def _stand_in_sd(self) -> np.ndarray:
         problem, sd = self.problem, self.units.copy()
-        sd[problem.p :] += np.abs(problem.matrix.means) @ sd[: problem.p]
-        return (sd * np.where(problem.penalised, 1, LOOSE))[: self.size]
+        sd[problem.p :] += np.abs(problem.scaling.means) @ sd[: problem.p]
+        return (sd * np.where(problem.penalised, 1, VAGUE))[: self.size]
 
     def _prior_root(self, dense: bool) -> np.ndarray:
         """Return a root of the prior's covariance in the chart, or of its diagonal part."""
-        chart, weights = self.chart, 1 / self._prior_sd
+        chart, weights = self.chart, 1 / self._stand_in_sd
         if dense and (chart.chains or chart.basis.nnz > chart.dimension):
             _, values, axes = np.linalg.svd(chart.pull(np.diag(weights)), full_matrices=False)
             return axes.T / values @ axes
         return (weights**2 @ chart.basis**2) ** -0.5
 
-    def _normal(self, j: int) -> tuple[float, float]:
+    def _normal_prior(self, j: int) -> tuple[float, float]:
         """Return the mean and sd of an unpenalised coefficient's prior, or of the default."""
         given = self.hyper.coefficients.get(j)
         if given is not None and given.owner.op.name == "normal":
@@ -173,58 +207,89 @@ class Approximation:
             return float(mean), float(sd)
         return self.location[j], self.units[j]
 
-    def _gaussian(self) -> whitening.LinearModel:
-        problem, chart, table = self.problem, self.chart, self.expansion.table
-        assert table is not None
-        p, matrix = problem.p, problem.matrix
-        rows, ones, targets = table[:, :p] * matrix.spread, table[:, p], table[:, -1]
-        if self.size > p:
-            rows = np.c_[rows + np.outer(ones, matrix.means), ones]
-            targets = targets + ones * problem.level
-        elif matrix.intercept or not problem.family.has_intercept:
+    def _data_rows(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the likelihood as rows on the variable's coefficients, and their targets."""
+        problem, reduced = self.problem, self.expansion.reduced
+        assert reduced is not None
+        rows, ones, targets = reduced
+        if self.size > problem.p:
+            rows = np.c_[rows + np.outer(ones, problem.scaling.means), ones]
+            return rows, targets + ones * problem.scaling.level
+        if problem.matrix.intercept or not problem.family.has_intercept:
+            # The level is free, so it is projected out.
             ones = ones / np.linalg.norm(ones)
-            rows, targets = rows - np.outer(ones, ones @ rows), targets - ones * (ones @ targets)
-        loose = np.flatnonzero(~problem.penalised[: self.size])
-        own = (np.arange(self.size) == loose[:, None]) * 1.0
+            return rows - np.outer(ones, ones @ rows), targets - ones * (ones @ targets)
+        return rows, targets
+
+    def _unpenalised_rows(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the unpenalised coefficients' priors as observations with the noise sigma."""
+        problem, p = self.problem, self.problem.p
+        places = np.flatnonzero(~problem.penalised[: self.size])
+        rows = (np.arange(self.size) == places[:, None]).astype(float)
         if p not in self.hyper.coefficients:
-            own[loose == p, :p] = matrix.means
-        normal = [self._normal(j) for j in loose.tolist()]
-        location, weight = np.reshape(normal, (-1, 2)).T
-        weight = self.sigma / weight
-        rows = np.r_[rows, own * weight[:, None]]
-        targets = np.r_[targets, weight * location]
-        gap = (chart.point(self._centre) - self.location) / self._prior_sd
-        reached = chart.projected_dimension(problem.penalised[: self.size])
+            rows[places == p, :p] = problem.scaling.means
+        means, sds = np.reshape([self._normal_prior(j) for j in places.tolist()], (-1, 2)).T
+        weights = self.sigma / sds
+        return rows * weights[:, None], weights * means
+
+    def _linear_model(self) -> whitening.LinearModel:
+        chart = self.chart
+        data_rows, data_targets = self._data_rows()
+        prior_rows, prior_targets = self._unpenalised_rows()
+        rows, targets = np.r_[data_rows, prior_rows], np.r_[data_targets, prior_targets]
+        gap = (chart.point(self._centre) - self.location) / self._stand_in_sd
+        penalised = chart.projected_dimension(self.problem.penalised[: self.size])
         return whitening.LinearModel(
             chart.pull(rows),
             targets - rows @ chart.origin,
             self._centre,
-            self._prior_root(chart.dimension <= whitening.DENSE),
+            self._prior_root(dense=chart.dimension <= whitening.DENSE),
             float(gap @ gap),
-            chart.dimension - reached,
+            chart.dimension - penalised,
         )
 
-    def _diagonal(self) -> Placement:
-        problem, chart = self.problem, self.chart
+    # The placement
+
+    def _place_whitened(self, model: whitening.LinearModel) -> Placement:
+        unpenalised = abs(self.chart.inverse) @ ~self.problem.penalised[: self.size] > 0
+        placement, ratio, self.sigma = whitening.place_whitened(
+            self.chart,
+            model,
+            self._rows,
+            (self._scale_ratio, self.sigma),
+            self._admissible,
+            unpenalised,
+            self.can_interpolate,
+        )
+        self.scale = ratio * self.first_scale
+        self._require_noise(model, placement)
+        return placement
+
+    def _require_noise(self, model: whitening.LinearModel, placement: Placement) -> None:
+        problem = self.problem
+        held_up = "sigma" in self.hyper.parameters or problem.prior.k
+        if not problem.has_unknown_sigma or held_up or not model.fits_exactly(self._rows):
+            return
+        if not placement.walls or self.sigma < COLLAPSED_SIGMA * self.sigma_unit:
+            raise ValueError(
+                "The model can fit the data exactly with rows to spare (a response without "
+                "noise, or repeated or weighted rows with p >= n), so the posterior collapses "
+                "to sigma = 0. Give `sigma`, or a prior for it that vanishes at 0."
+            )
+
+    def _place_diagonal(self) -> Placement:
+        problem, chart, shrinkage = self.problem, self.chart, self.shrinkage
         if problem.prior.learned:
             # The scale at which all columns together would explain the response.
-            shared = self.scale / max(1.0, self.shrinkage.marginal * self.shrinkage.p**0.5)
-            self.scale = self._strength(shared, self.sigma)
+            shared = self.scale / max(1.0, shrinkage.marginal_sd * shrinkage.p**0.5)
+            self.scale = self._admissible_scale(shared, self.sigma)
         mode = np.zeros(chart.dimension)
         if not chart.chains and not chart.parts:
             self.x = self._ridge_mode()
-            mode = chart.inverse @ (problem.to_user(self.x)[: self.size] - chart.origin)
-        spread = (problem.prior_factor / problem.prior_scale)[: self.size]
-        information = self.expansion.weights.sum() / self.sigma**2 * spread**2 @ chart.basis**2
+            mode = chart.inverse @ (problem.scaling.to_user(self.x)[: self.size] - chart.origin)
+        precision = self.information * problem.scaling.sizes_from_user(1.0)[: self.size] ** 2
+        information = precision @ chart.basis**2
         for chain in chart.chains:
             information[chain] = np.cumsum(information[chain][::-1])[::-1]
-        width = self.scale / self.first_scale
-        return whitening.place_diagonal(
-            chart, self._centre, width * self._prior_root(False), information, mode
-        )
-
-    @property
-    def intercept(self) -> tuple[float, float]:
-        """The mean and sd of the intercept at the columns' means, less its prior mean."""
-        weights, wide = self.expansion.weights, self.hyper.coefficient_scales[-1]
-        return float(self.x[-1]), float((weights.sum() / self.sigma**2 + wide**-2) ** -0.5)
+        root = self.scale / self.first_scale * self._prior_root(dense=False)
+        return whitening.place_diagonal(chart, self._centre, root, information, mode)

@@ -10,7 +10,7 @@ from fatso_pm.constraints.feasibility import require_point
 from fatso_pm.constraints.sets import ConstraintSet
 from fatso_pm.distributions.constrained import own_support
 from fatso_pm.distributions.costs import Cost
-from fatso_pm.posterior.working_scale import temperature, working_scales
+from fatso_pm.posterior.hyperpriors import Hyperpriors
 from fatso_pm.problem import Problem
 
 
@@ -23,13 +23,14 @@ def supports(problem: Problem, given: dict[int, Any]) -> ConstraintSet:
     return ConstraintSet.intersection(parts)
 
 
-def with_given_priors(problem: Problem, given: dict[int, Any]) -> Problem:
-    """Return the problem with these priors' supports as rules, and their costs."""
-    weight: float | None = temperature(problem, working_scales(problem))
+def with_given_priors(hyper: Hyperpriors) -> Problem:
+    """Return the problem with its given priors' supports as rules, and their costs."""
+    problem = hyper.problem
+    weight: float | None = hyper.temperature
     if problem.family.has_sigma:
-        weight = problem.sigma and problem.sigma**2
-    rules = problem.rules & supports(problem, given)
-    costs = {j: Cost(dist) for j, dist in given.items()}
+        weight = None if problem.sigma is None else problem.sigma**2
+    rules = problem.rules & supports(problem, hyper.coefficients)
+    costs = {j: Cost(dist) for j, dist in hyper.coefficients.items()}
     return replace(
         problem, rules=rules, point=require_point(rules), costs=costs, cost_weight=weight
     )

@@ -1,11 +1,10 @@
 """The likelihood as least squares: exact for the Gaussian family, and an expansion otherwise."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
 
-from fatso_pm.families.quantiles import Quantile
 from fatso_pm.penalty import Penalty
 from fatso_pm.problem import Problem
 from fatso_pm.solvers.core import Solver
@@ -13,59 +12,55 @@ from fatso_pm.solvers.modes import ModeFinder
 
 MAX_RANK = 2000
 MAX_ENTRIES = 10**8
+# The QR factorisation takes in this many rows for each column at a time, and at least so many.
+ROWS_PER_COLUMN, LEAST_ROWS = 20, 2000
+
+
+class Reduced(NamedTuple):
+    """Least squares in no more rows than columns: ``|columns @ b + ones * c - target|**2 / 2``.
+
+    ``b`` holds the user's slopes, and ``c`` is the fit at the columns' means, less its level.
+    """
+
+    columns: np.ndarray
+    ones: np.ndarray
+    target: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
 class Expansion:
-    """``sum(weights * (target - eta)**2) / 2``, with ``eta`` the standardised columns times x.
-
-    ``table`` is ``[columns, ones, target]`` times the weights' square roots, or where that has
-    fewer rows, its triangular factor. It is None for data that are too large for either.
-    """
+    """The weights of the rows, and the problem reduced; None for data that are too large."""
 
     weights: np.ndarray
-    target: np.ndarray
-    table: np.ndarray | None
+    reduced: Reduced | None
 
 
-def _table(problem: Problem, weights: np.ndarray, target: np.ndarray) -> np.ndarray | None:
-    matrix, n, width = problem.matrix, len(target), problem.p + 2
+def _reduce(problem: Problem, weights: np.ndarray, target: np.ndarray) -> Reduced | None:
+    """Weight the rows, and replace them by their triangular factor where that is shorter."""
+    n, p = len(target), problem.p
+    width = p + 2
     if min(n, width) > MAX_RANK or min(n, width) * width > MAX_ENTRIES:
         return None
-    table, chunk = np.zeros((0, width)), max(20 * width, 2000)
+    table, chunk = np.zeros((0, width)), max(ROWS_PER_COLUMN * width, LEAST_ROWS)
     for start in range(0, n, chunk):
         rows = slice(start, start + chunk)
-        block = matrix.values[rows]
-        block = (
-            (block.toarray() if sparse.issparse(block) else block) - matrix.centre
-        ) / matrix.spread
+        block = problem.matrix.dense_rows(rows)
         block = np.c_[block, np.ones(len(block)), target[rows]] * np.sqrt(weights[rows, None])
         table = np.vstack([table, block])
         if len(table) > width:
             table = np.linalg.qr(table, mode="r")
-    return table
+    return Reduced(problem.scaling.columns_to_user(table[:, :p]), table[:, p], table[:, p + 1])
 
 
 def ridge_mode(finder: ModeFinder, precision: np.ndarray) -> np.ndarray:
     """Return the standardised mode under independent Gaussian priors and the linear rules."""
-    zeros = np.zeros(len(precision))
-    solver = Solver(
-        replace(finder.solver.rules, curved=()),
-        Penalty(zeros, precision, zeros),
-        finder.loss.hinges,
-    )
+    ridge = replace(Penalty.none(len(precision)), l2=precision)
+    solver = Solver(replace(finder.solver.rules, curved=()), ridge, finder.loss.hinges)
     return finder.loss.minimise(solver, 1.0, finder.start).x
 
 
 def expand(problem: Problem, x: np.ndarray, squared_scales: np.ndarray) -> Expansion:
-    """Expand the loss about ``x``. A quantile's curvature is ``q (1 - q) / squared_scales``."""
-    family, response, target = problem.family, problem.response, problem.matrix.times(x)
-    if isinstance(family, Quantile):
-        weights = response.weights * family.q * (1 - family.q) / squared_scales
-    else:
-        slopes, bends = family.derivatives(problem.eta(x), response)
-        # Cox's Hessian is close to that of the equivalent Poisson model.
-        weights = slopes + response.weights * response.status if callable(bends) else bends
-        weights = np.maximum(weights, 1e-4 * weights.sum() / problem.n * response.mass + 1e-12)
-        target = target - slopes / weights
-    return Expansion(weights, target, _table(problem, weights, target))
+    """Expand the loss about ``x``; see `Family.working_model`."""
+    eta, response = problem.eta(x), problem.response
+    weights, residuals = problem.family.working_model(eta, response, squared_scales)
+    return Expansion(weights, _reduce(problem, weights, problem.matrix.times(x) + residuals))

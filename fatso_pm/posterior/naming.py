@@ -7,9 +7,6 @@ import numpy as np
 import xarray as xr
 
 from fatso_pm.constraints.labels import INTERCEPT
-from fatso_pm.families.base import Family, Response
-from fatso_pm.families.glm import Binomial, Poisson
-from fatso_pm.families.survival import Cox
 from fatso_pm.problem import Problem
 
 _TAKEN = {"beta", "sigma", "strength", "coefficients", "X", INTERCEPT}
@@ -19,7 +16,9 @@ _TAKEN |= {"predictor", "coefficient", "obs", "chain", "draw", "mean", "working_
 def observed_name(problem: Problem) -> str:
     """Return the response's name, changed only as far as PyMC and netCDF require."""
     name = re.sub(r"[/:]", "_", problem.response_name)
-    return f"{name}_observed" if name in _TAKEN or name.endswith("__") else name
+    parameter = problem.family.parameter
+    taken = _TAKEN | {parameter.name} if parameter else _TAKEN
+    return f"{name}_observed" if name in taken or name.endswith("__") else name
 
 
 def coefficient_draws(problem: Problem, idata: Any) -> np.ndarray:
@@ -27,7 +26,7 @@ def coefficient_draws(problem: Problem, idata: Any) -> np.ndarray:
     posterior = idata["posterior"] if "posterior" in getattr(idata, "children", ()) else None
     if posterior is None:
         raise ValueError("idata must be a posterior of this regression, as sample() returns it.")
-    for name in ["beta", INTERCEPT][: 1 + problem.matrix.intercept]:
+    for name in ["beta", INTERCEPT] if problem.matrix.intercept else ["beta"]:
         if name not in posterior:
             raise ValueError(f"idata has no {name!r}, which var_names may have left out.")
     if sorted(map(str, posterior["predictor"].values)) != sorted(problem.names):
@@ -40,15 +39,19 @@ def coefficient_draws(problem: Problem, idata: Any) -> np.ndarray:
     return np.concatenate([beta, posterior[INTERCEPT].to_numpy()[..., None]], axis=-1)
 
 
-def observed_values(family: Family, response: Response) -> np.ndarray:
-    """Return what the likelihood observes."""
-    if isinstance(family, Cox):
-        return response.status
-    counted = isinstance(family, Binomial | Poisson) and not response.rates
-    return response.y.astype(int) if counted else response.y
+def parameter_draws(problem: Problem, idata: Any) -> Any:
+    """Return sigma or the family's own parameter: draws with an axis for the rows, or a value."""
+    name, value = "sigma", problem.sigma
+    if parameter := problem.family.parameter:
+        name, value = parameter.name, parameter.value
+    if not (problem.has_unknown_sigma or problem.family.unknown_parameter):
+        return value
+    if name not in idata["posterior"]:
+        raise ValueError(f"idata has no {name!r}, which var_names may have left out.")
+    return idata["posterior"][name].to_numpy()[..., None]
 
 
 def observed_data(problem: Problem) -> xr.Dataset:
     """Return ArviZ's group of that name."""
-    values = observed_values(problem.family, problem.response).copy()
+    values = problem.family.observed(problem.response).copy()
     return xr.Dataset({observed_name(problem): ("obs", values)}, {"obs": problem.row_numbers})

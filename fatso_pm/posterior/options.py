@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
-from pymc.step_methods import STEP_METHODS
-from pymc.step_methods.hmc.base_hmc import BaseHMC
 
+from fatso_pm.distributions.pymc_private import STEP_METHODS, BaseHMC
 from fatso_pm.errors import count, listing, number, one_of, unknown
-from fatso_pm.posterior.model import Posterior
+from fatso_pm.posterior.plan import Posterior
 
-FEW = 2
+FEW_COEFFICIENTS, FEW_ROWS = 2, 10
+PLENTY_OF_ROWS = 100  # for each coefficient, which make a posterior close to Gaussian
+MANY_PREDICTORS = 50  # beyond this, the largest R-hat is noisier, and the default draws double
 _OWN_CALL = "Call pm.sample inside `with reg.build_model():` for that."
 _REFUSED = {
     "model": "sample builds its own model.",
@@ -30,13 +31,13 @@ def _keywords(function: Any) -> dict[str, Any]:
 def _target_accept(posterior: Posterior) -> float:
     """Take smaller steps than PyMC's default, unless the posterior is close to Gaussian."""
     problem = posterior.problem
-    if posterior.random_sigma and problem.n < 10:
+    if problem.has_unknown_sigma and problem.n < FEW_ROWS:
         return 0.98  # sigma and the strength trade off in a funnel
     if posterior.approximation.can_interpolate and len(posterior.rules):
         return 0.95  # the walls cut a thin slice, whose thickness follows sigma
-    if problem.prior.learned and posterior.shrinkage.p <= FEW:
+    if problem.prior.learned and posterior.shrinkage.p <= FEW_COEFFICIENTS:
         return 0.95  # so few coefficients leave the strength spread over many decades
-    plenty = problem.family.has_sigma and problem.n >= 100 * problem.size
+    plenty = problem.family.has_sigma and problem.n >= PLENTY_OF_ROWS * problem.size
     return 0.8 if plenty and not len(posterior.rules) else 0.85
 
 
@@ -64,7 +65,7 @@ def _gather_nuts(posterior: Posterior, options: dict[str, Any]) -> None:
 
 
 def _check_variables(posterior: Posterior, options: dict[str, Any]) -> None:
-    free, derived = posterior.variables
+    free, derived = posterior.free_variables, posterior.derived_variables
     if isinstance(options.get("var_names"), str):
         options["var_names"] = [options["var_names"]]
     for name in options.get("var_names", ()):
@@ -95,7 +96,7 @@ def read_options(posterior: Posterior, given: Mapping[str, Any]) -> dict[str, An
             raise ValueError(f"{name}= cannot be used here: {_REFUSED[name]} {_OWN_CALL}")
         options[name] = dict(value) if isinstance(value, Mapping) else value
     options.setdefault("chains", 4)
-    options.setdefault("draws", 1000 if posterior.problem.p <= 50 else 2000)
+    options.setdefault("draws", 1000 if posterior.problem.p <= MANY_PREDICTORS else 2000)
     for name, least in {"draws": 1, "chains": 1, "cores": 1, "tune": 0}.items():
         if name in options:
             options[name] = count(name, options[name], least)

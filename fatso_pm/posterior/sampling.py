@@ -1,9 +1,8 @@
-"""Sample a regression's posterior, and say when the draws should not be trusted."""
+"""Sample a regression's posterior, through the compiled density or through PyMC."""
 
 import warnings
 from typing import Any
 
-import arviz_stats
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
@@ -11,99 +10,60 @@ import xarray as xr
 
 from fatso_pm.distributions.graph import INTERPRETED
 from fatso_pm.errors import ConvergenceWarning
-from fatso_pm.families.quantiles import Quantile
-from fatso_pm.posterior import direct
-from fatso_pm.posterior.model import Posterior
-from fatso_pm.posterior.naming import coefficient_draws, observed_data, observed_name
+from fatso_pm.posterior import predictive
+from fatso_pm.posterior.cases import why_not_compiled
+from fatso_pm.posterior.compiled import sample_compiled
+from fatso_pm.posterior.diagnostics import diagnose, finished_draws
+from fatso_pm.posterior.model import build_model
 from fatso_pm.posterior.options import read_options
-from fatso_pm.posterior.predictive import pointwise_log_likelihood
+from fatso_pm.posterior.plan import Posterior
 
 MAX_LOG_LIKELIHOOD = 2 * 10**7
-_DIRECT_OPTIONS = {
-    "draws",
-    "tune",
-    "chains",
-    "cores",
-    "random_seed",
-    "nuts",
-    "progressbar",
-    "quiet",
-}
+# In the transform's units: the sds of the proposals for starting points, and a slice's bracket,
+# which is wide enough to cross the gaps of a set that is not convex.
+START_SPREADS, BRACKET = np.geomspace(1, 30, 500), 50.0
 
 
 def _slice_options(posterior: Posterior, model: pm.Model, chains: int) -> dict[str, Any]:
-    """Use slice sampling, with brackets wide enough to cross gaps, from scattered starts."""
+    """Return the steps and the scattered starts of slice sampling."""
     rv = model[posterior.variable_name]
     transform, free = rv.owner.op.law.transform, pt.vector()
     backward = pm.compile([free], transform.backward(free, *pt.ones(2)), mode=INTERPRETED)
     rng, starts = np.random.default_rng(0), []
-    for spread in np.geomspace(1, 30, 500):
-        if posterior.rules.contains(
-            point := backward(spread * rng.normal(size=transform.dimension))
-        ):
+    for spread in START_SPREADS:
+        point = backward(spread * rng.normal(size=transform.dimension))
+        if posterior.rules.contains(point):
             starts.append({rv.name: point})
         if len(starts) == chains:
             break
-    step = pm.Slice([model.rvs_to_values[rv]], w=50.0, tune=False, model=model)
-    others = [
-        value
-        for free_rv, value in model.rvs_to_values.items()
-        if free_rv in model.free_RVs and free_rv is not rv
-    ]
-    steps = [step, pm.Slice(others, model=model)] if others else [step]
+    steps = [pm.Slice([model.rvs_to_values[rv]], w=BRACKET, tune=False, model=model)]
+    if others := [model.rvs_to_values[other] for other in model.free_RVs if other is not rv]:
+        steps.append(pm.Slice(others, model=model))
     return {"step": steps, "initvals": starts if len(starts) == chains else None}
 
 
-def _complete_part(idata: xr.DataTree, chains: int, draws: int) -> xr.DataTree:
-    """After an interrupt, which nutpie pads with NaN, keep the largest block of real draws."""
-    lengths = np.zeros(0, int)
-    if "posterior" in idata.children and len(idata["posterior"].data_vars):
-        first = next(iter(idata["posterior"].data_vars.values())).to_numpy()
-        real = np.isfinite(first).all(axis=tuple(range(2, first.ndim)))
-        lengths = np.minimum.accumulate(real, axis=1).sum(1)
-    if len(lengths) == chains and lengths.min() >= draws:
-        return idata
-    if not lengths.any():
-        raise KeyboardInterrupt
-    length = max(lengths, key=lambda length: length * (lengths >= length).sum())
-    kept = np.flatnonzero(lengths >= length)
-    groups = {"/": idata.to_dataset()}
-    for name, group in idata.children.items():
-        part = {"chain": kept} | ({} if name.startswith("warmup") else {"draw": slice(length)})
-        groups[name] = group.to_dataset().isel(part, missing_dims="ignore")
-    warnings.warn(
-        f"Sampling was interrupted. The result has {len(kept)} chains of {length} draws.",
-        ConvergenceWarning,
-        stacklevel=4,
-    )
-    return xr.DataTree.from_dict(groups)
+def _sample_with_pymc(posterior: Posterior, options: dict[str, Any]) -> xr.DataTree:
+    model = build_model(posterior)
+    if not posterior.rules.convex:
+        options = _slice_options(posterior, model, options["chains"]) | options
+    return pm.sample(model=model, compute_convergence_checks=False, **options)
 
 
-def diagnose(idata: xr.DataTree) -> list[str]:
-    """List what is wrong with the draws."""
-    stats, found = idata["sample_stats"], []
-    if "diverging" in stats and (divergences := int(stats["diverging"].sum())):
-        found.append(f"{divergences} transitions diverged: raise target_accept")
-    for name in {"maxdepth_reached", "reached_max_treedepth"} & set(stats):
-        if (share := float(stats[name].mean())) > 0.05:
-            found.append(f"{share:.0%} of the draws reached the maximum tree depth")
-    posterior = idata["posterior"].dataset
-    shape = posterior.sizes["chain"], posterior.sizes["draw"], -1
-    values = np.concatenate([v.to_numpy().reshape(shape) for v in posterior.values()], axis=-1)
-    if not np.isfinite(values).all():
-        return [*found, "some draws are not finite"]
-    values = values[..., np.ptp(values, axis=(0, 1)) > 1e-12 * np.abs(values).max((0, 1))]
-    if shape[1] < 100:
-        found.append(f"{shape[1]} draws are too few to check convergence")
-    elif values.size:
-        axes = {"chain_axis": 0, "draw_axis": 1}
-        if shape[0] > 1 and not (rhat := arviz_stats.rhat(values, **axes).max()) <= 1.01:
-            found.append(f"R-hat is up to {rhat:.3f}, above 1.01: draw more")
-        if not (ess := arviz_stats.ess(values, **axes).min()) >= 100 * shape[0]:
-            found.append(
-                f"the smallest effective sample size is {ess:.0f}, below 100 a chain: draw more"
-            )
-    return found
+def _describe(posterior: Posterior, idata: xr.DataTree, obstacle: str | None) -> None:
+    """Record the prior, the density that was sampled, and any working scales."""
+    problem, hyper, attrs = posterior.problem, posterior.hyper, idata["posterior"].attrs
+    attrs["prior"] = repr(problem.prior)
+    if problem.prior.learned:
+        attrs["prior"] += " with a hyperprior on its strength"
+    attrs["density"] = "compiled" if obstacle is None else "pymc"
+    if obstacle is not None:
+        attrs["not_compiled_because"] = obstacle
+    if not problem.family.has_sigma:
+        attrs["working_scale"] = hyper.temperature
+    if hyper.working_scales is not None:
+        stored = idata["constant_data"].to_dataset() if "constant_data" in idata else xr.Dataset()
+        scales = xr.DataArray(hyper.working_scales, {"obs": problem.row_numbers})
+        idata["constant_data"] = stored.assign(working_scale=scales)
 
 
 def sample(
@@ -112,51 +72,32 @@ def sample(
     compute_convergence_checks: bool = True,
     **options: Any,
 ) -> xr.DataTree:
-    """Take the short way through nutpie if the options allow it, and `pymc.sample` otherwise."""
+    """Return draws, given the arguments of `Regression.sample`."""
     problem, options = posterior.problem, read_options(posterior, options)
     if (asked := options.get("idata_kwargs", {}).pop("log_likelihood", None)) is not None:
         log_likelihood = bool(asked)
     if options.get("idata_kwargs") == {}:
         del options["idata_kwargs"]
     if log_likelihood and "var_names" in options:
-        needed = {*posterior.variables[0], *posterior.variables[1]} - {"strength", "coefficients"}
+        needed = {*posterior.free_variables, *posterior.derived_variables}
+        needed -= {"strength", "coefficients"}
         options["var_names"] = sorted(needed.union(options["var_names"]))
-    plain = options.keys() <= _DIRECT_OPTIONS and len(options.get("nuts", ())) == 1
-    if plain and direct.is_supported(posterior):
-        idata = direct.sample_directly(posterior, **options)
-        idata["observed_data"] = observed_data(problem)
-    else:
-        model = posterior.build()
-        if not posterior.rules.convex:
-            options = _slice_options(posterior, model, options["chains"]) | options
-        idata = pm.sample(model=model, compute_convergence_checks=False, **options)
-    idata = _complete_part(idata, options["chains"], options["draws"])
 
-    draws = idata["posterior"]
-    draws.attrs["prior"] = (
-        repr(problem.prior) + " with a hyperprior on its strength" * problem.prior.learned
-    )
+    obstacle = why_not_compiled(posterior, options)
+    if obstacle is None:
+        idata = sample_compiled(posterior, **options)
+    else:
+        idata = _sample_with_pymc(posterior, options)
+    idata = finished_draws(idata, options["chains"], options["draws"])
+    _describe(posterior, idata, obstacle)
+
     if log_likelihood is None:
-        entries = draws.sizes["chain"] * draws.sizes["draw"] * len(problem.response.y)
+        sizes = idata["posterior"].sizes
+        entries = sizes["chain"] * sizes["draw"] * len(problem.response.y)
         log_likelihood = entries <= MAX_LOG_LIKELIHOOD and "var_names" not in options
     if log_likelihood:
-        sigma = draws["sigma"].to_numpy()[..., None] if "sigma" in draws else problem.sigma
-        scale = sigma if problem.family.has_sigma else posterior.scales
-        values = pointwise_log_likelihood(problem, coefficient_draws(problem, idata), scale)
-        coords = {
-            "chain": draws["chain"].values,
-            "draw": draws["draw"].values,
-            "obs": problem.row_numbers,
-        }
-        idata["log_likelihood"] = xr.Dataset(
-            {observed_name(problem): (tuple(coords), values)}, coords
-        )
-    if not problem.family.has_sigma:
-        draws.attrs["working_scale"] = posterior.shrinkage.temperature
-    if isinstance(problem.family, Quantile):
-        stored = idata["constant_data"].to_dataset() if "constant_data" in idata else xr.Dataset()
-        scales = xr.DataArray(posterior.scales, {"obs": problem.row_numbers})
-        idata["constant_data"] = stored.assign(working_scale=scales)
+        scales = posterior.hyper.working_scales
+        idata["log_likelihood"] = predictive.log_likelihood(problem, idata, scales)
     if compute_convergence_checks and (found := diagnose(idata)):
         warnings.warn(
             f"Do not trust these draws yet: {'; '.join(found)}.", ConvergenceWarning, stacklevel=3

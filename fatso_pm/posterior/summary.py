@@ -10,35 +10,39 @@ import pandas as pd
 import xarray as xr
 
 from fatso_pm.errors import ConvergenceError, NoModeError
-from fatso_pm.posterior.naming import coefficient_draws, observed_name, observed_values
+from fatso_pm.posterior.hyperpriors import unknown_parameters
+from fatso_pm.posterior.naming import coefficient_draws, observed_name
 from fatso_pm.problem import Problem
 from fatso_pm.results import Fit
 
 MOST_RULES = 50
+DRAWS_TO_RANK = 100  # in each chain, which is enough to say which rules are tightest
+TINY = 1e-300
 
 
 def _tightest_rules(problem: Problem, draws: np.ndarray) -> list[int]:
     """Choose the inequalities whose slack is fewest standard deviations from zero."""
     rules = problem.rules
-    wanted = np.flatnonzero(
-        np.r_[~rules.equal & (np.diff(rules.A.indptr) > 0), np.ones(len(rules.curved), bool)]
-    )
+    inequalities = ~rules.equal & (np.diff(rules.A.indptr) > 0)
+    wanted = np.flatnonzero(np.r_[inequalities, np.ones(len(rules.curved), bool)])
     if len(wanted) > MOST_RULES:
-        slack = rules.subset(wanted).margins(draws[:, :: 1 + draws.shape[1] // 100])
-        wanted = wanted[np.argsort(slack.mean((0, 1)) / (slack.std((0, 1)) + 1e-300))[:MOST_RULES]]
+        slack = rules.subset(wanted).margins(draws[:, :: 1 + draws.shape[1] // DRAWS_TO_RANK])
+        distances = slack.mean((0, 1)) / (slack.std((0, 1)) + TINY)
+        wanted = wanted[np.argsort(distances)[:MOST_RULES]]
     return sorted({rules.all_labels[i]: int(i) for i in wanted}.values())
 
 
 def summarise(
     problem: Problem, idata: Any, find_map: Callable[[], Fit], **options: Any
 ) -> pd.DataFrame:
-    """Summarise the coefficients, sigma, the strength and the slack of each inequality."""
+    """Summarise the coefficients, the parameters and the slack of each inequality."""
     draws = coefficient_draws(problem, idata)
     if "observed_data" in idata and (name := observed_name(problem)) in idata["observed_data"]:
-        own = observed_values(problem.family, problem.response)
+        own = problem.family.observed(problem.response)
         if not np.array_equal(idata["observed_data"][name], own):
             raise ValueError("idata is the posterior of other data than this regression's.")
-    scalars = [name for name in ("sigma", "strength") if name in idata["posterior"]]
+    known = dict.fromkeys(["sigma", *unknown_parameters(problem), "strength"])
+    scalars = [name for name in known if name in idata["posterior"]]
     rules = problem.rules.subset(_tightest_rules(problem, draws))
     columns = [
         draws,
@@ -58,8 +62,8 @@ def summarise(
     except (NoModeError, ConvergenceError) as error:
         warnings.warn(f"The table has no column for the mode. {error}", stacklevel=3)
         return table
-    b, binding = fit.mode.coefficients, np.isin(rules.all_labels, fit.binding)
-    others = [fit.sigma if name == "sigma" else np.nan for name in scalars]
+    b, binding = fit.optimum.coefficients, np.isin(rules.all_labels, fit.binding)
+    others = [fit.parameters.get(name, np.nan) for name in scalars]
     label = {None: "mode", "AIC": "mode_aic", "BIC": "mode_bic"}.get(fit.chosen_by, "mode_cv")
     table.insert(0, label, np.r_[b, others, np.where(binding, 0.0, rules.margins(b))])
     return table

@@ -1,8 +1,10 @@
-"""Check that what the prior leaves unpenalised has one finite estimate, or a proper posterior."""
+"""Check that what the prior leaves unpenalised has one finite estimate, or a proper posterior.
+
+See docs/mathematics.md, "Whether a mode exists".
+"""
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy import sparse
@@ -27,9 +29,6 @@ from fatso_pm.solvers.losses import Loss, SquaredLoss
 from fatso_pm.solvers.margins import Margins
 from fatso_pm.solvers.polyhedral import ACCEPTED, Solution
 from fatso_pm.solvers.quadratic import MAX_GRAM, ZeroQuadratic
-
-if TYPE_CHECKING:
-    from fatso_pm.solvers.modes import ModeFinder
 
 # Separation leaves about 1e-13 of the usual curvature. With more than this, no search is needed.
 HEALTHY_CURVATURE = 1e-5
@@ -96,22 +95,22 @@ def _require_no_ray(margins: Margins, rays: Rays) -> None:
         )
 
 
-def require_proper(finder: "ModeFinder", raw_intercept: bool = False) -> None:
+def require_proper(problem: Problem, raw_intercept: bool = False) -> None:
     """Raise `NoModeError` if the posterior is improper under a prior that is flat somewhere.
 
     The penalised coefficients have the problem's prior, and the others proper ones. The intercept
     is held only with ``raw_intercept``, a prior that the user gave for its value at zero. A slope
     that nothing but the intercept's default prior stops would have a posterior without meaning.
     """
-    problem = finder.problem
     no_penalty = 0 in (problem.prior.k, problem.prior.lam)
     moving, fixed = unpenalised(problem.penalty, 0.0 if no_penalty else 1.0)
     moving &= problem.penalised
     moving[problem.p :] = True
     if raw_intercept and problem.matrix.intercept:
-        fixed.append(problem.matrix.user_map[[problem.p]])
-    rules = problem.standardised(problem.all_rules)
-    _require_no_ray(Margins(problem), Rays(rules, problem.from_user(problem.point), moving, fixed))
+        fixed.append(problem.scaling.coefficient_rows([problem.p])[0])
+    rules = problem.scaling.rules_from_user(problem.all_rules)
+    inside = problem.scaling.from_user(problem.point)
+    _require_no_ray(Margins(problem), Rays(rules, inside, moving, fixed))
 
 
 def require_no_escape(problem: Problem, solver: Solver, k: float, inside: np.ndarray) -> None:
@@ -123,7 +122,7 @@ def _pressed(solution: Solution, scale: float) -> np.ndarray:
     """Mark the program's rows that hold the solution with a force."""
     program = solution.program
     if program.separable:
-        forces = -(program.matrix(solution.x) @ solution.pull) * solution.tight
+        forces = -(program.matrix(solution.x) @ solution.lagrangian_gradient) * solution.tight
     else:
         forces = solution.duals * program.lengths * (solution.state == TIGHT)
     return forces > ACCEPTED * scale
@@ -145,8 +144,8 @@ def _flat_space(margins: Margins, basis: sparse.csr_array) -> np.ndarray:
     problem = margins.problem
     if problem.family.ceiling is None or not basis.shape[1]:
         return unseen_space(margins, basis)
-    # Under this link a row without events adds a linear term, so only their sum counts.
-    linear = problem.response.y == 0
+    # Under a ceiling a row without events adds a linear term, so only their sum counts.
+    linear = ~problem.family.events(problem.response)
     slope = problem.matrix.transpose_times(linear * margins.mass / problem.n) @ basis
     return basis @ split_null(margins.gram(basis, ~linear) + np.outer(slope, slope))[0]
 
@@ -158,14 +157,14 @@ def _require_unique(
     problem, program = loss.problem, solution.program
     rules, q = program.rules, problem.size
     moving, fixed = unpenalised(program.penalty, k)
-    pressed, linear = _pressed(solution, loss.sizes[0]), slice(q, q + len(rules.b))
+    pressed, linear = _pressed(solution, loss.sizes.gradient), slice(q, q + len(rules.b))
     # Leaving a rule that presses would raise the objective. Other tight rules can be left.
     held = rules.equal | pressed[linear]
-    walls = rules.A[solution.tight[linear] & ~held]
+    tight_rules = rules.A[solution.tight[linear] & ~held]
     fixed.append(rules.A[held])
-    if solution.bend is not None:
-        values, axes = np.linalg.eigh(solution.bend)
-        fixed.append(sparse.csr_array(axes[:, np.abs(values) > ACCEPTED * loss.sizes[1]].T))
+    if solution.rule_curvature is not None:
+        values, axes = np.linalg.eigh(solution.rule_curvature)
+        fixed.append(sparse.csr_array(axes[:, np.abs(values) > ACCEPTED * loss.sizes.curvature].T))
 
     # Ties within a ball that binds are those of a penalised lasso, which are let pass.
     touching = []
@@ -175,7 +174,9 @@ def _require_unique(
             moving[ball.columns] = False
         elif ball.margin(solution.x) < SPARE_SHARE * ball.radius:
             touching.append(ball)
-    ruled = np.isin(np.arange(q), walls.indices) | (program.in_ball & bool(touching))
+    ruled = np.isin(np.arange(q), tight_rules.indices)
+    if touching:
+        ruled |= program.in_ball
     basis = free_basis(moving, fixed)
     if _too_large(problem, basis, ruled):
         return
@@ -185,7 +186,7 @@ def _require_unique(
         moving[np.concatenate([ball.columns for ball in full])] = False
         basis = free_basis(moving, fixed)
         space = _flat_space(margins, basis)
-    if (direction := open_direction(space, [breaks_rows(walls)])) is not None:
+    if (direction := open_direction(space, [breaks_rows(tight_rules)])) is not None:
         raise _collinear(problem, direction, basis.shape[1])
 
 
@@ -211,7 +212,7 @@ class _Unpenalised:
             return True
         axes = self.basis[used] @ self.whitener
         values = np.linalg.eigvalsh(axes.T @ self.loss.expansion(x).block(used, used) @ axes)
-        return values.min(initial=np.inf) < HEALTHY_CURVATURE * self.loss.sizes[1]
+        return values.min(initial=np.inf) < HEALTHY_CURVATURE * self.loss.sizes.curvature
 
 
 def require_single_modes(loss: Loss, modes: Iterable[tuple[Solver, Solution, float]]) -> None:
@@ -228,10 +229,10 @@ def require_single_modes(loss: Loss, modes: Iterable[tuple[Solver, Solution, flo
             continue
         # Which rays are open depends neither on the strength nor on the size of a bound.
         key = moving.tobytes(), len(fixed)
-        if first := key not in known:
-            known[key] = _Unpenalised(loss, penalty, k)
+        if key not in known:
+            known[key] = free = _Unpenalised(loss, penalty, k)
+            if free.may_be_separated(solution.x):
+                _require_no_ray(free.margins, Rays(solver.rules, solution.x, moving, fixed))
         free = known[key]
-        if first and free.may_be_separated(solution.x):
-            _require_no_ray(free.margins, Rays(solver.rules, solution.x, moving, fixed))
         if not free.determined:
             _require_unique(loss, free.margins, solver, solution, k)

@@ -6,6 +6,7 @@ the noise's variance, a quantile's working scale, or 1. An unknown variance is f
 
 from contextlib import suppress
 from dataclasses import replace
+from typing import override
 
 import numpy as np
 from scipy import sparse
@@ -19,7 +20,8 @@ from fatso_pm.solvers.quadratic import Quadratic
 
 # A start is pulled towards the priors' centres this many times as hard as the data pull.
 STRONG = 1e6
-SETTLED_VARIANCE, MOST_ROUNDS = 1e-10, 500
+SETTLED_VARIANCE = 1e-10  # a relative change, well inside the solver's own tolerance
+MOST_ROUNDS = 500
 LEAST_VARIANCE = 1e-20  # relative to the response's; an exact fit would otherwise drop the priors
 
 
@@ -38,10 +40,12 @@ class _WithRows(Quadratic):
         self.inner, self.rows, self.origin = inner, rows, origin
         self.slopes, self.curvatures = slopes, curvatures
 
+    @override
     def gradient(self, x: np.ndarray) -> np.ndarray:
         forces = self.slopes + self.curvatures * (self.rows @ (x - self.origin))
         return self.inner.gradient(x) + forces @ self.rows
 
+    @override
     def block(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         own = self.rows[:, rows].T * self.curvatures @ self.rows[:, columns]
         return self.inner.block(rows, columns) + own
@@ -54,17 +58,18 @@ class GivenPriors:
         self.loss, self.problem = loss, loss.problem
         costs = self.problem.costs or {}
         self.places, self.costs = list(costs), list(costs.values())
-        self.rows = self.problem.matrix.user_map[self.places].toarray()
-        self.shift = self.problem.to_user(np.zeros(self.problem.size))[self.places]
+        rows, self.shift = self.problem.scaling.coefficient_rows(self.places)
+        self.rows = rows.toarray()
 
     def weight(self, x: np.ndarray) -> float:
         """Return the weight of the costs. For an unknown variance, it is the best one at ``x``."""
         if self.problem.cost_weight is not None:
             return self.problem.cost_weight
-        least = LEAST_VARIANCE * (self.loss.sizes[0] / self.problem.n) ** 2
+        least = LEAST_VARIANCE * (self.loss.sizes.gradient / self.problem.n) ** 2
         return max(2 * self.loss.value(x) / self.problem.n, least)
 
     def value(self, x: np.ndarray) -> float:
+        """Return the sum of the costs."""
         pairs = zip(self.costs, self.rows @ x + self.shift, strict=True)
         return float(sum(cost.value(b) for cost, b in pairs))
 
@@ -75,7 +80,8 @@ class GivenPriors:
 
     def stiffness(self, x: np.ndarray) -> np.ndarray:
         """Return rows ``R`` such that the costs add ``R' R`` to the Hessian."""
-        return self.rows * np.sqrt(self.weight(x) * self.derivatives(x)[1])[:, None]
+        _, curvatures = self.derivatives(x)
+        return self.rows * np.sqrt(self.weight(x) * curvatures)[:, None]
 
     def _with_corners(self, solver: Solver, weight: float) -> Solver:
         corners = [(i, *corner) for i, cost in enumerate(self.costs) for corner in cost.corners]
@@ -85,8 +91,12 @@ class GivenPriors:
         rows, weights = sparse.csr_array(self.rows[which]), weight * weights
         hinges = Hinges(rows, places - self.shift[which], -weights, weights)
         if (own := solver.hinges) is not None:
-            ends = (np.r_[a, b] for a, b in zip(hinges[1:], own[1:], strict=True))
-            hinges = Hinges(sparse.vstack([rows, own.matrix], format="csr"), *ends)
+            hinges = Hinges(
+                sparse.vstack([rows, own.matrix], format="csr"),
+                np.r_[hinges.h, own.h],
+                np.r_[hinges.low, own.low],
+                np.r_[hinges.high, own.high],
+            )
         return Solver(solver.rules, solver.penalty, hinges)
 
     def _at_weight(self, solver: Solver, k: float, x: np.ndarray, weight: float) -> Solution:
@@ -97,7 +107,7 @@ class GivenPriors:
 
         def model(x: np.ndarray, damping: float) -> Quadratic:
             slopes, curvatures = weight * self.derivatives(x)
-            stiffer = damping * loss.sizes[1] / (self.rows**2).sum(1)
+            stiffer = damping * loss.sizes.curvature / (self.rows**2).sum(1)
             return _WithRows(loss.expansion(x, damping), self.rows, x, slopes, curvatures + stiffer)
 
         solver = self._with_corners(solver, weight)
@@ -116,7 +126,7 @@ class GivenPriors:
     def _near_centres(self, solver: Solver, k: float, x: np.ndarray) -> np.ndarray:
         """Return the fit with the coefficients as near their priors' centres as the rules allow."""
         loss, centres = self.loss, np.array([cost.inside for cost in self.costs]) - self.shift
-        stiff = STRONG * loss.sizes[1] / (self.rows**2).sum(1)
+        stiff = STRONG * loss.sizes.curvature / (self.rows**2).sum(1)
 
         def value(x: np.ndarray) -> float:
             return loss.minimised(x) + stiff @ (self.rows @ x - centres) ** 2 / 2
@@ -129,7 +139,8 @@ class GivenPriors:
 
         return newton.minimise(solver, value, model, k, x, loss.nears_pole).x
 
-    def _objective(self, solver: Solver, k: float, x: np.ndarray) -> float:
+    def objective(self, solver: Solver, k: float, x: np.ndarray) -> float:
+        """Return minus the log posterior, with an unknown variance at its best."""
         fit = self.loss.minimised(x) + k * solver.penalty.value(x)
         if self.problem.cost_weight is None:
             return self.problem.n / 2 * np.log(fit + np.finfo(float).tiny) + self.value(x)
@@ -153,4 +164,4 @@ class GivenPriors:
         with suppress(ConvergenceError):
             free = self._at_weight(solver, k, found[0].x, self.weight(x) / STRONG)
             found.append(self._descend(solver, k, free.x))
-        return min(found, key=lambda solution: self._objective(solver, k, solution.x))
+        return min(found, key=lambda solution: self.objective(solver, k, solution.x))

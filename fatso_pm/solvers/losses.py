@@ -1,12 +1,11 @@
 """A problem's loss in the form that the solver core takes."""
 
 from functools import cached_property
+from typing import NamedTuple, override
 
 import numpy as np
 
 from fatso_pm.errors import ConvergenceError
-from fatso_pm.families.glm import Gaussian
-from fatso_pm.families.quantiles import Quantile
 from fatso_pm.observations import Observations
 from fatso_pm.problem import Problem
 from fatso_pm.solvers import newton
@@ -21,6 +20,13 @@ LEAST_GAP = 1e-10
 REMOTE_LOSS = 100.0
 
 
+class Sizes(NamedTuple):
+    """A typical gradient and a typical curvature of a loss, to which tolerances are relative."""
+
+    gradient: float
+    curvature: float
+
+
 class Loss:
     """A smooth loss of the standardised coefficients, minimised by Newton steps."""
 
@@ -30,6 +36,7 @@ class Loss:
         self.problem = problem
 
     def value(self, x: np.ndarray) -> float:
+        """Return the loss."""
         problem = self.problem
         return problem.family.loss(problem.eta(x), problem.response)
 
@@ -38,32 +45,37 @@ class Loss:
         return self.value(x)
 
     @cached_property
-    def sizes(self) -> tuple[float, float]:
-        """A typical gradient and a typical curvature, from the model with no predictors."""
-        problem, response = self.problem, self.problem.response
-        eta = response.offset + problem.family.level(response)
-        slopes, bends = problem.family.derivatives(eta, response)
-        curvature = float(response.weights @ response.status if callable(bends) else bends.sum())
-        curvature = curvature or problem.n
-        return float(np.sqrt(problem.n * (slopes**2 / response.mass).sum())) or curvature, curvature
+    def sizes(self) -> Sizes:
+        """The sizes at the model with no predictors."""
+        family, response, n = self.problem.family, self.problem.response, self.problem.n
+        eta = response.offset + family.level(response)
+        slopes, _ = family.derivatives(eta, response)
+        gradient = float(np.sqrt(n * (slopes**2 / response.mass).sum()))
+        curvature = float(family.curvatures(eta, response).sum()) or n
+        return Sizes(gradient or curvature, curvature)
 
     def expansion(self, x: np.ndarray, damping: float = 0.0) -> Quadratic:
         """Return the quadratic that matches the loss at ``x``, stiffened by ``damping``."""
         problem = self.problem
         linear = problem.matrix.times(x)
-        eta = linear + (problem.response.offset + problem.level)
-        slopes, bends = problem.family.derivatives(eta, problem.response)
-        extra = damping * self.sizes[1] / problem.n * problem.response.mass
-        weights = (lambda v: bends(v) + (extra * v.T).T) if callable(bends) else bends + extra
-        base = slopes - (weights(linear) if callable(weights) else weights * linear)
-        return DataQuadratic(problem.matrix, weights, base, *self.sizes)
+        eta = linear + (problem.response.offset + problem.scaling.level)
+        slopes, hessian = problem.family.derivatives(eta, problem.response)
+        extra = damping * self.sizes.curvature / problem.n * problem.response.mass
+        if not callable(hessian):
+            weights = hessian + extra
+            return DataQuadratic(problem.matrix, weights, slopes - weights * linear, *self.sizes)
+
+        def weigh(vectors: np.ndarray) -> np.ndarray:
+            return hessian(vectors) + (extra * vectors.T).T
+
+        return DataQuadratic(problem.matrix, weigh, slopes - weigh(linear), *self.sizes)
 
     def gaps(self, x: np.ndarray) -> np.ndarray:
         """Return how far the rows with events lie below the ceiling, their loss's pole."""
         problem = self.problem
         if problem.family.ceiling is None:
             return np.zeros(0)
-        return (problem.family.ceiling - problem.eta(x))[problem.response.y > 0]
+        return (problem.family.ceiling - problem.eta(x))[problem.family.events(problem.response)]
 
     def nears_pole(self, old: np.ndarray, new: np.ndarray) -> bool:
         """Say whether a step closes nearly all of a gap.
@@ -89,11 +101,12 @@ class Loss:
                 continue
             if (value := self.value(found.x)) < lowest and not self.nears_pole(start, found.x):
                 best, lowest = found, value
-            if lowest < usual + REMOTE_LOSS * self.sizes[1]:
+            if lowest < usual + REMOTE_LOSS * self.sizes.curvature:
                 break
         return best
 
     def minimise(self, solver: Solver, k: float, start: np.ndarray | Solution) -> Solution:
+        """Minimise ``loss + k * penalty`` under the solver's rules, from a feasible start."""
         if isinstance(start, np.ndarray) and start.any() and not solver.curved:
             start = self._nearer(solver, k, start)
         return newton.minimise(solver, self.value, self.expansion, k, start, self.nears_pole)
@@ -104,33 +117,42 @@ class SquaredLoss(Loss):
 
     @cached_property
     def quadratic(self) -> Quadratic:
+        """The loss itself, up to a constant."""
         return super().expansion(np.zeros(self.problem.size))
 
+    @override
     def expansion(self, x: np.ndarray, damping: float = 0.0) -> Quadratic:
         return self.quadratic
 
+    @override
     def minimise(self, solver: Solver, k: float, start: np.ndarray | Solution) -> Solution:
         return solver.solve(self.quadratic, k, start)
 
 
-class CheckLoss(SquaredLoss):
-    """The check loss: a hinge for each distinct observation, and no quadratic."""
+class HingeLoss(SquaredLoss):
+    """A piecewise-linear loss: a hinge for each distinct observation, and no quadratic."""
 
-    def __init__(self, problem: Problem, q: float) -> None:
+    def __init__(self, problem: Problem, below: float, above: float) -> None:
         super().__init__(problem)
         # Where several vertices are optimal, the rows' order would choose among them.
         rows, response = Observations.of(problem).whole
-        target, weights = response.y - response.offset - problem.level, response.weights
-        self.hinges = Hinges(problem.matrix.rows()[rows], target, -q * weights, (1 - q) * weights)
-        self.sizes = problem.n, problem.n / (np.average(np.abs(target), weights=weights) or 1.0)
+        target = response.y - response.offset - problem.scaling.level
+        weights = response.weights
+        self.hinges = Hinges(problem.matrix.rows()[rows], target, below * weights, above * weights)
+        mean_distance = np.average(np.abs(target), weights=weights) or 1.0
+        self.sizes = Sizes(problem.n, problem.n / mean_distance)
         self.quadratic = ZeroQuadratic(problem.size, *self.sizes)
 
 
 def loss_of(problem: Problem) -> Loss:
-    """Return the problem's loss."""
-    if isinstance(problem.family, Quantile):
-        return CheckLoss(problem, problem.family.q)
-    return SquaredLoss(problem) if isinstance(problem.family, Gaussian) else Loss(problem)
+    """Return the problem's loss. An unknown parameter is held at the null model's estimate."""
+    family, response = problem.family, problem.response
+    if family.unknown_parameter:
+        eta = response.offset + family.level(response)
+        problem = problem.at_parameter(family.estimate(eta, response))
+    if family.kink_slopes is not None:
+        return HingeLoss(problem, *family.kink_slopes)
+    return SquaredLoss(problem) if family.has_sigma else Loss(problem)
 
 
 class ApproximateLoss(SquaredLoss):
@@ -144,5 +166,6 @@ class ApproximateLoss(SquaredLoss):
         else:
             self.quadratic = DataQuadratic(matrix, weights, -weights * matrix.times(x), *loss.sizes)
 
+    @override
     def minimised(self, x: np.ndarray) -> float:
         return float(x @ (self.quadratic.gradient(x) + self.quadratic.gradient(0 * x)) / 2)

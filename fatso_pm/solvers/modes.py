@@ -1,6 +1,7 @@
-"""The mode of a regression problem at a given strength, in the user's units."""
+"""The mode of a regression problem at a given strength. See docs/mathematics.md, "Modes"."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -17,16 +18,25 @@ from fatso_pm.problem import Problem
 from fatso_pm.solvers.core import MAX_CURVED, Solver
 from fatso_pm.solvers.existence import require_no_escape, require_single_modes
 from fatso_pm.solvers.faces import BELOW, TIGHT, build_face
-from fatso_pm.solvers.freedom import degrees_of_freedom
+from fatso_pm.solvers.freedom import FacePoint, degrees_of_freedom, interpolated_rows
 from fatso_pm.solvers.given import GivenPriors
 from fatso_pm.solvers.losses import LEAST_GAP, Loss, SquaredLoss, loss_of
 from fatso_pm.solvers.polyhedral import Program, Solution
+from fatso_pm.solvers.profile import local_optima
 from fatso_pm.solvers.saturation import finish
+
+# A rule's margin is judged against its terms, with each coefficient at least this share of a
+# typical one. A curved rule binds if that relative margin is within the solver's tolerance.
+LEAST_SIZE, BINDING = 1e-3, 1e-8
 
 
 @dataclass(frozen=True, eq=False)
 class Mode:
-    """A solution with its problem; ``k`` is 0 where the prior has no penalty term."""
+    """A solution with the solver that found it, which later solves can start from.
+
+    ``k`` is 0 where the prior has no penalty term. If the family has an unknown parameter, the
+    finder's problem has it at its estimate. Users get a record of a mode: see `fatso_pm.results`.
+    """
 
     finder: "ModeFinder"
     k: float
@@ -34,47 +44,74 @@ class Mode:
 
     @property
     def problem(self) -> Problem:
+        """The problem that was solved."""
         return self.finder.problem
 
     @cached_property
     def coefficients(self) -> np.ndarray:
         """The user's coefficients. Bounds and ties are copied again, since unscaling rounds."""
         problem, solution = self.problem, self.solution
-        b = problem.to_user(solution.x) + 0.0
+        b = problem.scaling.to_user(solution.x) + 0.0  # the sum turns -0.0 into 0.0
         if not len(problem.rules.b) and problem.differences is None:
             return b
-        program, m = self.finder.user_program, problem.size + len(problem.rules.b)
-        tight = np.r_[solution.tight[:m], solution.tight[solution.program.fused]]
-        tight[: problem.size] = b == 0
-        rows = program.exact_rows
-        build_face(rows, np.where(tight & (np.diff(rows.indptr) <= 2), TIGHT, BELOW), b)
+        linear_rules = slice(problem.size, problem.size + len(problem.rules.b))
+        tight = np.r_[b == 0, solution.tight[linear_rules], solution.tight[solution.program.fused]]
+        rows = self.finder.user_program.exact_rows
+        bound_or_tie = np.diff(rows.indptr) <= 2
+        build_face(rows, np.where(tight & bound_or_tie, TIGHT, BELOW), b)
         return b
 
     @property
     def binding(self) -> list[str]:
         """The labels of the user's rules that hold with equality."""
-        rules, q = self.problem.rules, self.problem.size
-        tight = self.solution.tight[q : q + len(rules.b)]
-        curved = self.problem.standardised(replace(rules.subset([]), curved=rules.curved))
-        curved = replace(curved, curved=tuple(map(self.finder.solver.reduced, curved.curved)))
-        near = curved.relative_margins(self.solution.x, 1e-3 * self.finder.length) < 1e-8
-        marks = np.r_[tight, near]
+        rules, size = self.problem.rules, self.problem.size
+        marks = self.solution.tight[size : size + len(rules.b)]
+        if rules.curved:
+            curved = ConstraintSet.everything(size, *rules.curved)
+            curved = self.problem.scaling.rules_from_user(curved)
+            curved = replace(curved, curved=tuple(map(self.finder.solver.reduced, curved.curved)))
+            margins = curved.relative_margins(self.solution.x, LEAST_SIZE * self.finder.length)
+            marks = np.r_[marks, margins < BINDING]
         return list(dict.fromkeys(np.array(rules.all_labels, dtype=object)[marks]))
+
+    @property
+    def violation(self) -> float:
+        """The largest relative violation of a rule."""
+        rules = self.problem.rules
+        if not len(rules):
+            return 0.0
+        floor = self.problem.scaling.sizes_to_user(LEAST_SIZE * self.finder.length)
+        return float(0.0 - rules.relative_margins(self.coefficients, floor).min(initial=0.0))
 
     @cached_property
     def df(self) -> float:
-        penalty = self.problem.penalty.times(self.k if self.k < np.inf else 0.0)
-        loss, x = self.finder.loss, self.solution.x
-        stiffness = GivenPriors(loss).stiffness(x) if self.problem.costs else None
-        return degrees_of_freedom(self.solution, penalty, loss.expansion(x), loss.hinges, stiffness)
+        """The degrees of freedom."""
+        solution = self.solution
+        point = FacePoint(solution.program, solution.x, solution.tight, solution.rule_curvature)
+        return self.finder.df_at(self.k, point)
+
+    @property
+    def eta(self) -> np.ndarray:
+        """The linear predictor of the training rows."""
+        return self.problem.eta(self.solution.x)
 
     @cached_property
     def loss(self) -> float:
+        """The family's loss."""
         return self.finder.loss.value(self.solution.x)
 
     @property
     def penalty(self) -> float:
+        """The penalty at a strength of 1."""
         return self.problem.penalty.value(self.solution.x)
+
+    @property
+    def objective(self) -> float:
+        """Minus the log posterior, up to a constant, for a family without sigma."""
+        k = self.k if self.k < np.inf else 0.0
+        if self.problem.costs:
+            return GivenPriors(self.finder.loss).objective(self.finder.solver, k, self.solution.x)
+        return self.loss + k * self.penalty
 
     def checked(self) -> "Mode":
         """Return the mode if it is the only one."""
@@ -89,7 +126,10 @@ def check_modes(modes: Sequence[Mode]) -> None:
 
 
 class ModeFinder:
-    """Solves one problem at many strengths, sharing its rows and Gram matrix."""
+    """Solves one problem at many strengths, sharing its rows and Gram matrix.
+
+    Its work arrays change as it solves, so threads must not share one.
+    """
 
     def __init__(self, problem: Problem, loss: Loss | None = None) -> None:
         self.problem = with_weights(problem)
@@ -97,24 +137,33 @@ class ModeFinder:
 
     def under(self, prior: Prior) -> "ModeFinder":
         """Return a finder for another selectivity or bound; a new ``k`` alone needs none."""
-        old = self.problem.prior
-        same = getattr(prior, "bound", None) == getattr(old, "bound", None)
-        if same and prior.weights_for(self.problem.p) == old.weights_for(self.problem.p):
+        old, p = self.problem.prior, self.problem.p
+        if prior.radius == old.radius and prior.penalty_weights(p) == old.penalty_weights(p):
             return self
         return ModeFinder(replace(self.problem, prior=prior), self.loss)
+
+    def at_parameter(self, value: float) -> "ModeFinder":
+        """Return a finder with the family's parameter fixed, which shares this one's rules."""
+        fixed = copy(self)
+        fixed.problem = self.problem.at_parameter(value)
+        fixed.loss = loss_of(fixed.problem)
+        fixed.solver, fixed.start = self.solver, self.start
+        return fixed
 
     @property
     def length(self) -> float:
         """A typical size for a standardised coefficient."""
-        return self.loss.sizes[0] / self.loss.sizes[1]
+        return self.loss.sizes.gradient / self.loss.sizes.curvature
 
     @cached_property
     def solver(self) -> Solver:
-        rules = self.problem.standardised(self.problem.all_rules)
+        """The rules and the penalty, on the standardised coefficients."""
+        rules = self.problem.scaling.rules_from_user(self.problem.all_rules)
         return Solver(rules, self.problem.penalty, self.loss.hinges)
 
     @cached_property
     def user_program(self) -> Program:
+        """The rows of the linear rules and of the fused differences, in the user's units."""
         problem = self.problem
         differences = None if problem.penalty.differences is None else problem.differences
         penalty = replace(Penalty.none(problem.size), differences=differences)
@@ -125,7 +174,7 @@ class ModeFinder:
         problem, x = self.problem, np.zeros(self.problem.size)
         if len(rules) and not (rules.margins(x) >= 0).all():
             if known and not rules.is_box:
-                x = problem.from_user(problem.point) * rules.involved
+                x = problem.scaling.from_user(problem.point) * rules.involved
             else:
                 x = require_point(rules)
         if (self.loss.gaps(x) < LEAST_GAP).any():
@@ -136,12 +185,13 @@ class ModeFinder:
 
     @cached_property
     def start(self) -> np.ndarray:
+        """A point that obeys the rules and has a finite loss."""
         return self._start(self.solver.rules, self.problem.all_rules is self.problem.rules)
 
     @cached_property
     def _empty_rules(self) -> ConstraintSet:
-        zeros = ball("the empty model (k=inf)", 1.0 * self.problem.penalised, 0.0)
-        return self.problem.standardised(self.problem.rules) & zeros
+        zeros = ball("the empty model (k=inf)", self.problem.penalised.astype(float), 0.0)
+        return self.problem.scaling.rules_from_user(self.problem.rules) & zeros
 
     @cached_property
     def can_be_empty(self) -> bool:
@@ -162,18 +212,42 @@ class ModeFinder:
             return solution
         return finish(self.loss, solver, k, solution)
 
+    def _empty_mode(self) -> Mode:
+        zeros = np.zeros(self.problem.size)
+        # The corners keep the zeros out of the working set; their weight is immaterial.
+        corners = self.problem.penalised * self.loss.sizes.gradient
+        penalty = replace(self.problem.penalty, l1=corners, l2=zeros, fatso=zeros)
+        solver = Solver(self._empty_rules, penalty, self.loss.hinges)
+        return Mode(self, np.inf, self._minimise(solver, 1.0, self._start(solver.rules, False)))
+
+    def _joint_mode(self, k: float, previous: Mode | None) -> Mode:
+        """Minimise over the family's unknown parameter too, and take the best local minimum."""
+        family, response = self.problem.family, self.problem.response
+        latest = previous
+
+        def mode_at(value: float) -> Mode:
+            nonlocal latest
+            latest = self.at_parameter(value).solve(k, latest)
+            return latest
+
+        def update(value: float) -> float:
+            return family.estimate(mode_at(value).eta, response)
+
+        unknown, first = family.unknown_parameter, self.loss.problem.family.parameter
+        assert unknown and first and first.value
+        modes = [mode_at(value) for value in local_optima(update, unknown, first.value)]
+        return min(modes, key=lambda mode: mode.objective)
+
     def solve(self, k: float, previous: Mode | None = None) -> Mode:
         """Return the mode at ``k``, starting from ``previous`` if that is feasible here."""
+        if self.problem.family.unknown_parameter:
+            return self._joint_mode(k, previous)
         if k == np.inf:
-            q, rules = self.problem.size, self._empty_rules
-            # The corners keep the zeros out of the working set; their weight is immaterial.
-            corners = self.problem.penalised * self.loss.sizes[0]
-            penalty = replace(self.problem.penalty, l1=corners, l2=np.zeros(q), fatso=np.zeros(q))
-            solver = Solver(rules, penalty, self.loss.hinges)
-            return Mode(self, k, self._minimise(solver, 1.0, self._start(rules, False)))
+            return self._empty_mode()
         start: np.ndarray | Solution = self.start
         if previous is not None:
-            if previous.finder is self or self.solver.rules.contains(previous.solution.x):
+            same_rules = previous.finder.solver is self.solver
+            if same_rules or self.solver.rules.contains(previous.solution.x):
                 start = previous.solution
         try:
             return Mode(self, k, self._minimise(self.solver, k, start))
@@ -186,18 +260,18 @@ class ModeFinder:
         """Return the mode under a prior that has ``k``, a bound, or no penalty."""
         return self.under(prior).solve(prior.k or 0.0, previous)
 
+    def df_at(self, k: float, point: FacePoint) -> float:
+        """Return the degrees of freedom of a mode at ``k``."""
+        if self.loss.hinges is not None:
+            return interpolated_rows(point, self.loss.hinges)
+        penalty = self.problem.penalty.times(k if k < np.inf else 0.0)
+        stiffness = GivenPriors(self.loss).stiffness(point.x) if self.problem.costs else None
+        return degrees_of_freedom(point, penalty, self.loss.expansion(point.x), stiffness)
 
-def unrestricted(problem: Problem, prior: Prior) -> Problem:
-    """Return the problem under another prior, without the user's rules."""
-    own = [i for i, source in enumerate(problem.rules.sources) if source == repr(problem.family)]
-    return replace(
-        problem,
-        prior=prior,
-        rules=problem.rules.subset(own),
-        weights=np.ones(problem.size),
-        differences=None,
-        costs=None,
-    )
+
+def unpenalised_estimate(problem: Problem) -> Mode:
+    """Return the mode without the prior and the user's rules, if there is exactly one."""
+    return ModeFinder(problem.unrestricted(flat())).solve(0.0).checked()
 
 
 def _require_small_enough(problem: Problem) -> None:
@@ -208,21 +282,24 @@ def _require_small_enough(problem: Problem) -> None:
         )
 
 
+def _first_fit(problem: Problem) -> Mode:
+    """Return the unpenalised estimate if the data are ample and give one, and else a ridge."""
+    if problem.response.count >= 2 * problem.p or problem.rows is None:
+        try:
+            return unpenalised_estimate(problem)
+        except NoModeError:
+            pass
+    # On unit-variance columns, this ridge expects as much signal as noise.
+    finder = ModeFinder(replace(problem.unrestricted(ridge()), unit_length=1.0))
+    return finder.solve(problem.p * finder.loss.sizes.curvature / problem.n)
+
+
 def with_weights(problem: Problem) -> Problem:
-    """Fill in the adaptive lasso's weights from a first fit."""
+    """Fill in an adaptive prior's weights from a first fit."""
     _require_small_enough(problem)
     if problem.weights is not None:
         return problem
-    first = None
-    if problem.response.count >= 2 * problem.p or problem.rows is None:
-        try:
-            first = ModeFinder(unrestricted(problem, flat())).solve(0.0).checked()
-        except NoModeError:
-            pass
-    if first is None:
-        # On unit-variance columns, this ridge expects as much signal as noise.
-        finder = ModeFinder(replace(unrestricted(problem, ridge()), unit_length=1.0))
-        first = finder.solve(problem.p * finder.loss.sizes[1] / problem.n)
-    size = np.abs(first.solution.x * problem.prior_scale)
-    floor = 1e-8 * (size[problem.penalised].max() or 1.0)
-    return replace(problem, weights=np.where(problem.penalised, 1 / np.maximum(size, floor), 1.0))
+    first = _first_fit(problem).solution.x * problem.scaling.prior_per_x
+    weights = np.ones(problem.size)
+    weights[problem.penalised] = problem.prior.adaptive_weights(first[problem.penalised])
+    return replace(problem, weights=weights)

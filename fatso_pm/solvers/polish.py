@@ -150,7 +150,7 @@ def polish(
         violation = -rules.relative_margins(x, LEAST_COORDINATE * length).min()
         error = max(solution.optimality, dual_error, violation, model_error)
         if violation <= FEASIBLE and error <= (best.optimality if best else ACCEPTED):
-            best = replace(solution, optimality=float(error), bend=rule_curvature)
+            best = replace(solution, optimality=float(error), rule_curvature=rule_curvature)
 
         if best is not None and only_cones:
             extra_steps -= 1

@@ -97,12 +97,12 @@ class Solution:
         Marks all rows that are on their corners, in the working set or not.
     duals : ndarray
         The multipliers of the rows, before these were scaled to unit length.
-    pull : ndarray
+    lagrangian_gradient : ndarray
         The Lagrangian's gradient, without the L1, ridge and FATSO terms and the balls. If the
         program is separable, the bounds are left out too.
     threshold : ndarray
-        The size that ``pull`` must exceed for a coordinate to leave zero.
-    bend : ndarray or None
+        The size that this gradient must exceed for a coordinate to leave zero.
+    rule_curvature : ndarray or None
         The curvature that curved rules add to the Lagrangian's Hessian.
     """
 
@@ -112,9 +112,9 @@ class Solution:
     state: np.ndarray
     tight: np.ndarray
     duals: np.ndarray
-    pull: np.ndarray
+    lagrangian_gradient: np.ndarray
     threshold: np.ndarray
-    bend: np.ndarray | None = None
+    rule_curvature: np.ndarray | None = None
 
 
 @kernel()
@@ -460,7 +460,7 @@ class _Run:
             state=self.state,
             tight=tight,
             duals=self.duals / self.program.lengths,
-            pull=self.lagrangian_gradient,
+            lagrangian_gradient=self.lagrangian_gradient,
             threshold=self.threshold,
         )
 

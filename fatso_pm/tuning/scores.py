@@ -8,9 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fatso_pm.errors import ConvergenceError, InfeasibleError, NoModeError
-from fatso_pm.families.quantiles import Quantile
-from fatso_pm.families.survival import Cox
-from fatso_pm.observations import Observations, has_event
+from fatso_pm.observations import Observations
 from fatso_pm.priors import Prior
 from fatso_pm.problem import Problem
 from fatso_pm.solvers.modes import Mode, ModeFinder
@@ -20,6 +18,8 @@ from fatso_pm.tuning.parallel import run_all
 UNVERIFIED = (ConvergenceError, InfeasibleError, NoModeError)
 # A held-out row may pass the ceiling of a link that has one. It is scored this far inside.
 INSIDE_CEILING = 1e-9
+# Singular values below this share of the largest are 0, and leverages tie to as many digits.
+RANK_TOLERANCE, LEVERAGE_DIGITS = 1e-10, 10
 
 
 def rescaled(prior: Prior, share: float) -> Prior:
@@ -33,15 +33,14 @@ def _most_needed_first(problem: Problem, fold: Fold) -> np.ndarray:
     Events are compared with events and the rest with the rest, since a level needs some of each.
     """
     rows, response = fold.train.join(fold.test)
-    columns = np.c_[
-        problem.matrix.columns(np.flatnonzero(~problem.penalised)), np.ones(len(problem.response.y))
-    ]
-    is_event = has_event(problem.family, response)
+    unpenalised = problem.matrix.columns(np.flatnonzero(~problem.penalised))
+    columns = np.c_[unpenalised, np.ones(len(unpenalised))]
+    is_event = problem.family.events(response)
     leverage = np.zeros(len(rows))
     for stratum in (is_event, ~is_event):
         block = columns[rows[stratum]] * np.sqrt(response.mass[stratum, None])
-        leverage[stratum] = (block * np.linalg.pinv(block, 1e-10).T).sum(1)
-    return np.argsort(-leverage[len(fold.train.rows) :].round(10), kind="stable")
+        leverage[stratum] = (block * np.linalg.pinv(block, RANK_TOLERANCE).T).sum(1)
+    return np.argsort(-leverage[len(fold.train.rows) :].round(LEVERAGE_DIGITS), kind="stable")
 
 
 def _with_a_mode(problem: Problem, prior: Prior, fold: Fold) -> tuple[Fold, ModeFinder] | None:
@@ -58,7 +57,8 @@ def _with_a_mode(problem: Problem, prior: Prior, fold: Fold) -> tuple[Fold, Mode
         except NoModeError:
             order = _most_needed_first(problem, fold) if order is None else order
             train = fold.train.join(fold.test.take(order[:moved]))
-            tried, moved = Fold(train, fold.test.take(order[moved:]), fold.repeats), 2 * moved
+            tried = Fold(train, fold.test.take(order[moved:]), fold.repeats)
+            moved *= 2
             continue
         except (ConvergenceError, InfeasibleError):
             pass  # this prior's own trouble; the others may have modes
@@ -69,13 +69,13 @@ def _with_a_mode(problem: Problem, prior: Prior, fold: Fold) -> tuple[Fold, Mode
 def _held_out(
     problem: Problem, strongest: Prior, priors: Sequence[Prior], fold: Fold
 ) -> tuple[np.ndarray, float]:
-    """Return a fold's mean deviance under each prior, NaN without a verified mode, and its size."""
+    """Return a fold's mean score under each prior, NaN without a verified mode, and its size."""
     family, scores = problem.family, np.full(len(priors), np.nan)
     if (found := _with_a_mode(problem, strongest, fold)) is None:
         return scores, 0.0
     (train, test, _), finder = found
     # A partial likelihood is not a sum over rows; take the rise that the test rows cause.
-    rows, response = train.join(test) if isinstance(family, Cox) else test
+    rows, response = train.join(test) if family.compares_rows else test
     X, mode = problem.matrix.raw(rows), None
     for i, prior in enumerate(priors):
         try:
@@ -84,15 +84,13 @@ def _held_out(
                 mode.checked()
         except UNVERIFIED:
             continue
-        b = finder.problem.to_user(mode.solution.x)
+        b = finder.problem.scaling.to_user(mode.solution.x)
         eta = X @ b[: problem.p] + b[problem.p :].sum() + response.offset
         if family.ceiling is not None:
             eta = np.minimum(eta, family.ceiling - INSIDE_CEILING)
-        scores[i] = family.deviance(eta, response)
-        if isinstance(family, Cox):
+        scores[i] = mode.problem.family.score(eta, response)
+        if family.compares_rows:
             scores[i] -= 2 * mode.loss
-    if isinstance(family, Quantile):
-        scores /= 2
     mass = float(test.response.mass.sum())
     return scores / mass, mass
 
@@ -123,8 +121,11 @@ class CrossValidation:
         n_jobs: int | None,
         bar: bool,
     ) -> None:
-        self.problem, self.folds, self.strongest = problem, folds, strongest
-        self.n_jobs, self.title = n_jobs, "Cross-validating" if bar else None
+        self.problem = problem
+        self.folds = folds
+        self.strongest = strongest
+        self.n_jobs = n_jobs
+        self.title = "Cross-validating" if bar else None
         self.scores = np.zeros((len(folds), 0))
 
     def add(self, priors: Sequence[Prior]) -> pd.DataFrame:
@@ -147,35 +148,40 @@ class CrossValidation:
         return pd.DataFrame({"score": score, "se": error})
 
 
+def _generalised_cross_validation(
+    modes: Sequence[Mode], df: np.ndarray, observations: Observations, n: float
+) -> np.ndarray:
+    """Return ``mean deviance / (1 - df / n)**2``."""
+    # Deviances compare only at one value of a family's parameter. AIC says which.
+    best = int(np.argmin([mode.loss for mode in modes] + df))
+    family = modes[best].problem.family
+    rows, single = observations.whole
+    deviances = np.array([family.deviance(mode.eta[rows], single) for mode in modes])
+    mean = (deviances + observations.hidden_deviance) / n
+    return np.where(df < n, mean / (1 - df / n) ** 2, np.inf)
+
+
 def criterion(
     method: str, modes: Sequence[Mode | None], observations: Observations | None
 ) -> pd.DataFrame:
     """Return GCV, AIC or BIC for each mode, and NaN where there is none."""
     solved = [mode for mode in modes if mode is not None]
     problem = solved[0].problem
-    family, response, n = problem.family, problem.response, problem.n
+    family, n = problem.family, problem.n
     if observations is not None and observations.hidden_deviance:
         n = observations.size
-    df, loss = np.array([[mode.df, mode.loss] for mode in solved]).T
+    df = np.array([mode.df for mode in solved])
     with np.errstate(divide="ignore", invalid="ignore"):
         if method == "gcv":
             assert observations is not None
-            rows, single = observations.whole
-            deviance = [family.deviance(problem.eta(m.solution.x)[rows], single) for m in solved]
-            mean = (np.array(deviance) + observations.hidden_deviance) / n
-            score = np.where(df < n, mean / (1 - df / n) ** 2, np.inf)
+            score = _generalised_cross_validation(solved, df, observations, n)
         else:
-            if isinstance(family, Quantile):
-                fit = 2 * n * np.log(loss / n)
-            elif family.has_sigma and problem.sigma is None:
-                fit = n * np.log(2 * loss / n)
-            else:
-                fit = 2 * loss / (problem.sigma or 1.0) ** 2
-            events = response.mass @ response.status if isinstance(family, Cox) else n
-            score = fit + df * (2 if method == "aic" else np.log(events))
+            misfit = family.criterion_fit(np.array([m.loss for m in solved]), n, problem.sigma)
+            price = 2 if method == "aic" else np.log(family.bic_size(problem.response, n))
+            score = misfit + price * df
     # Near interpolation these criteria fall without limit, whatever the fit is worth.
-    wide = problem.size >= n and (problem.sigma is None or method == "gcv")
-    eligible = df <= (max(n / 2, df.min()) if wide else np.inf)
-    places = [i for i, mode in enumerate(modes) if mode is not None]
+    can_interpolate = problem.size >= n and (problem.sigma is None or method == "gcv")
+    most_df = max(n / 2, df.min()) if can_interpolate else np.inf
+    places = np.flatnonzero([mode is not None for mode in modes])
     table = pd.DataFrame({"score": score, "df": df}, places).reindex(range(len(modes)))
-    return table.assign(eligible=table.index.isin(np.array(places)[eligible]))
+    return table.assign(eligible=table.index.isin(places[df <= most_df]))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,8 @@ from fatso_pm.errors import ConvergenceError, NoModeError, floats, one_of
 from fatso_pm.observations import Observations
 from fatso_pm.priors import Prior
 from fatso_pm.problem import Problem
-from fatso_pm.results import Fit
+from fatso_pm.results.fit import Evidence, Fit, Search
+from fatso_pm.results.optimum import Optimum
 from fatso_pm.solvers.modes import Mode, ModeFinder
 from fatso_pm.tuning.folds import Fold, leave_one_out, read_folds
 from fatso_pm.tuning.scores import CrossValidation, criterion
@@ -54,6 +56,25 @@ class Settings(NamedTuple):
     progressbar: bool = True
 
 
+class Choice(NamedTuple):
+    """A mode and its prior, with the scores and the search that chose it, if it was tuned."""
+
+    mode: Mode
+    prior: Prior
+    table: pd.DataFrame | None = None
+    search: Search | None = None
+
+    def as_fit(self, problem: Problem, approximate: bool = False) -> Fit:
+        """Return the record that users get."""
+        chosen_by = None
+        if self.search is not None:
+            chosen_by = METHODS[self.search.method]
+            if self.search.rule == "1se":
+                chosen_by += " with the one-standard-error rule"
+        optimum = Optimum.of(problem, self.prior, self.mode)
+        return Fit(optimum, Evidence.of(self.mode), chosen_by, self.table, approximate, self.search)
+
+
 def default_settings(problem: Problem) -> Settings:
     """Say how a strength that was left out is learned. An estimate has no rows to hold out."""
     return Settings("aic") if problem.rows is None else Settings(folds=None)
@@ -68,7 +89,7 @@ def grid(finder: ModeFinder, over: str, values: Any) -> np.ndarray:
         if values.ndim != 1 or not len(values):
             raise ValueError("values must be a list of at least one number.")
         return values
-    if over not in ("k", "bound"):
+    if over in prior.selectivities:
         return SELECTIVITIES
     finder = finder.under(prior.at("k", 1.0))
     strengths = strength_grid(finder)
@@ -77,7 +98,7 @@ def grid(finder: ModeFinder, over: str, values: Any) -> np.ndarray:
 
 def _require_tunable(prior: Prior, over: str) -> None:
     if not prior.tunable:
-        raise ValueError("priors.flat() has nothing to vary.")
+        raise ValueError(f"priors.{prior} has nothing to vary.")
     one_of(f"`over` for {prior.name}:", over, prior.tunable)
 
 
@@ -87,22 +108,21 @@ def simplest_first(over: str, values: np.ndarray) -> np.ndarray:
 
 
 def trace(
-    finder: ModeFinder, priors: Sequence[Prior], learn: Callable[[ModeFinder], Fit] | None = None
+    finder: ModeFinder, priors: Sequence[Prior], learn: Callable[[ModeFinder], Choice] | None = None
 ) -> list[Mode]:
     """Return the mode under each prior in turn; ``learn`` finds a strength that is left out."""
     modes: list[Mode] = []
     for prior in priors:
         if prior.learned:
-            modes.append((learn or find_fit)(finder.under(prior)).mode)
+            modes.append((learn or find_mode)(finder.under(prior)).mode)
         else:
             modes.append(mode_for(finder, prior, modes[-1] if modes else None))
     return modes
 
 
-def with_strength(prior: Prior, mode: Mode) -> Prior:
-    """Spell the strength as the ``k`` of a mode, unless it is a bound or there is none."""
-    fixed = not prior.tunable or getattr(prior, "bound", None) is not None
-    return prior if fixed else prior.at("k", mode.k)
+def with_strength(prior: Prior, k: float) -> Prior:
+    """Spell the strength as ``k``, unless it is a bound or there is none."""
+    return prior if prior.is_flat or prior.radius is not None else prior.at("k", k)
 
 
 class _Search:
@@ -115,15 +135,18 @@ class _Search:
         observations: Observations | None,
         folds: Sequence[Fold] | None,
     ) -> None:
-        self.finder, self.settings = finder, settings
-        self.observations, self.folds = observations, folds
+        self.finder = finder
+        self.settings = settings
+        self.observations = observations
+        self.folds = folds
+        self.over_strength = settings.over in finder.problem.prior.strengths
         self.size = 1 if observations is None else observations.size
         self.values = np.zeros(0)
         self.priors: list[Prior] = []
         self.modes: list[Mode | None] = []
         self.validation: CrossValidation | None = None
 
-    def _learn(self, finder: ModeFinder) -> Fit:
+    def _learn(self, finder: ModeFinder) -> Choice:
         inner = self.settings._replace(over="k", values=None, rule="min")
         return search(finder, inner, self.observations, self.folds)
 
@@ -142,9 +165,9 @@ class _Search:
         settings, problem, old = self.settings, self.finder.problem, len(self.priors)
         priors = [problem.prior.at(settings.over, value) for value in values]
         modes: Sequence[Mode | None] = [None] * len(priors)
-        if settings.over not in ("k", "bound"):
+        if not self.over_strength:
             modes = traced = trace(self.finder, priors, self._learn)
-            priors = [with_strength(*pair) for pair in zip(priors, traced, strict=True)]
+            priors = [with_strength(prior, m.k) for prior, m in zip(priors, traced, strict=True)]
         self.values = np.r_[self.values, values]
         self.priors += priors
         self.modes += modes
@@ -178,10 +201,11 @@ class _Search:
         """Return the places whose score ties with the best, or exceeds it by ``allowance``."""
         settings, best = self.settings, self.scores.min()
         tie = ROUNDING * abs(best)
-        if settings.values is None and settings.over in ("k", "bound"):
+        if settings.values is None and self.over_strength:
             tie = NEGLIGIBLE * self._one_observation(best)
         order = simplest_first(settings.over, self.values)
-        return order[self.scores[order] <= (best + tie + allowance if np.isfinite(best) else best)]
+        limit = best + tie + allowance if np.isfinite(best) else best
+        return order[self.scores[order] <= limit]
 
     def grow(self) -> None:
         """Score the default strengths, and go on past either end while the best score is there."""
@@ -195,7 +219,10 @@ class _Search:
         plain = plain.under(problem.prior.at("k", 1.0))
         strengths = strength_grid(plain)
         empty = over == "k" and self.finder.can_be_empty
-        self.add(np.r_[[np.inf] * empty, strengths] if over == "k" else bounds_at(plain, strengths))
+        if over == "bound":
+            self.add(bounds_at(plain, strengths))
+        else:
+            self.add(np.r_[np.inf, strengths] if empty else strengths)
         for _ in range(MOST_DECADES // STRIDE):
             order, tied = simplest_first(over, self.values), self.within()
             if tied[0] == order[-1]:
@@ -238,13 +265,14 @@ def search(
     settings: Settings,
     observations: Observations | None,
     folds: Sequence[Fold] | None,
-) -> Fit:
-    """Return the best fit on these folds, or without any by the criterion of the settings."""
+) -> Choice:
+    """Return the best mode on these folds, or without any by the criterion of the settings."""
     over, prior = settings.over, finder.problem.prior
     if over == "k":
         finder = finder.under(prior.at("k", 1.0))
     found = _Search(finder, settings, observations, folds)
-    if settings.values is None and over in ("k", "bound"):
+    if settings.values is None and found.over_strength:
+        values = None
         found.grow()
         shown = simplest_first(over, found.values)
     else:
@@ -252,21 +280,19 @@ def search(
         found.add(values[simplest_first(over, values)])
         shown = np.argsort(simplest_first(over, values))
     best, table = found.choose(), found.table
-    if over not in ("k", "bound"):
+    if not found.over_strength:
         table["k"] = [tried.k for tried in found.priors]
-    how = METHODS[settings.method]
-    if settings.rule == "1se":
-        how += " with the one-standard-error rule"
-    return Fit(
-        found.modes[best] or finder.at(found.priors[best]),
-        found.priors[best],
-        chosen_by=how,
-        tuning=table.set_index(pd.Index(found.values, name=over)).iloc[shown],
+    dealt = int(settings.folds) if isinstance(settings.folds, Integral) else None
+    return Choice(
+        mode=found.modes[best] or finder.at(found.priors[best]),
+        prior=found.priors[best],
+        table=table.set_index(pd.Index(found.values, name=over)).iloc[shown],
+        search=Search(prior, settings.method, over, values, dealt, settings.rule),
     )
 
 
-def tune(finder: ModeFinder, settings: Settings) -> Fit:
-    """Check the settings, read the folds once, and return the best fit with the table of scores."""
+def tune(finder: ModeFinder, settings: Settings) -> Choice:
+    """Check the settings, read the folds once, and return the best mode with its scores."""
     problem, method = finder.problem, one_of("method", settings.method, METHODS)
     if one_of("rule", settings.rule, ["min", "1se"]) == "1se" and method not in ("cv", "loo"):
         raise ValueError("rule='1se' needs the standard errors of method='cv' or 'loo'.")
@@ -282,16 +308,15 @@ def tune(finder: ModeFinder, settings: Settings) -> Fit:
     if method == "loo" and observations.size > 1:
         folds = leave_one_out(observations, settings.random_seed)
     elif method in ("cv", "loo"):
-        given = settings.folds
-        if given is None:
-            given = max(2, min(DEFAULT_FOLDS, observations.size))
-        folds = read_folds(problem, observations, given, settings.random_seed)
+        if settings.folds is None:
+            settings = settings._replace(folds=max(2, min(DEFAULT_FOLDS, observations.size)))
+        folds = read_folds(problem, observations, settings.folds, settings.random_seed)
     return search(finder, settings, observations, folds)
 
 
-def find_fit(finder: ModeFinder, progressbar: bool = True) -> Fit:
+def find_mode(finder: ModeFinder, progressbar: bool = True) -> Choice:
     """Return the mode, with the strength as given or else learned."""
     problem = finder.problem
     if problem.prior.learned:
         return tune(finder, default_settings(problem)._replace(progressbar=progressbar))
-    return Fit(mode_for(finder, problem.prior), problem.prior)
+    return Choice(mode_for(finder, problem.prior), problem.prior)

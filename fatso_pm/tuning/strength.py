@@ -3,14 +3,12 @@
 from contextlib import suppress
 
 import numpy as np
-from scipy.optimize import brentq
 
-from fatso_pm.errors import ConvergenceError, NoModeError
-from fatso_pm.families.glm import Binomial, Gaussian, Poisson
-from fatso_pm.families.quantiles import Quantile
+from fatso_pm.errors import ConvergenceError
 from fatso_pm.priors import Prior
 from fatso_pm.problem import Problem
 from fatso_pm.solvers.modes import Mode, ModeFinder
+from fatso_pm.tuning.sigma import joint_mode
 
 GRID = 50
 STRIDE = 2  # decades of strength by which a grid grows at a time
@@ -20,56 +18,32 @@ CURVED_DECADES = 11  # the cone solver's tolerance; under curved rules, weaker o
 ROUNDING = 1e-14  # a deviance this far below the strongest fit's is an exact fit
 WIDE_UNEXPLAINED = 0.1  # when p >= n, a fit that leaves less of the deviance is near interpolation
 BOUND_ROOM = 1e-9  # keeps the smallest bound feasible in spite of rounding
+# A squared penalty never stops shrinking, so its grid starts this far above the reference strength.
+# The ridge needs more, since it shares its force among all columns.
+FATSO_TOP, RIDGE_TOP = 100, 1000
+# Where no formula gives the strength at which the mode starts to move, bisection seeks it within
+# this factor of the reference. A move counts from a share of the whole way, above rounding.
+SEARCHED, BISECTIONS = 1e3, 8
+MOVE_SHARE, MOVE_ROUNDING = 1e-3, 1e-12
+# The decades that a grid spans, for a penalty with corners and for a squared one.
+CORNER_DECADES, SQUARED_DECADES = 4.0, 6.5
+WIDE_CORNER_DECADES, WIDE_SQUARED_DECADES = 2.5, 5.5
 
 
 def mode_for(finder: ModeFinder, prior: Prior, previous: Mode | None = None) -> Mode:
     """Return the mode under a prior whose strength is given, in any spelling."""
     problem = finder.problem
-    lam = prior.fixed_lam(int(problem.penalised.sum()))
+    lam = prior.fixed_lam(problem.n_penalised)
     if lam is None:
         return finder.at(prior, previous)
-    if problem.family.has_sigma and problem.sigma is None:
-        return _joint_mode(finder.under(prior), lam)
-    return finder.under(prior).solve(lam * (problem.sigma or 1.0) ** 2, previous)
-
-
-def _joint_mode(finder: ModeFinder, lam: float) -> Mode:
-    """Minimise over sigma too. Its local optima solve ``k = lam * RSS(k) / n``; take the best."""
-    problem, n = finder.problem, finder.problem.n
-    reference = reference_strength(finder)
-    last = finder.solve(reference)
-
-    def variance(k: float) -> float:
-        nonlocal last
-        last = finder.solve(k, last)
-        return 2 * last.loss / n
-
-    largest = variance(1e8 * reference)
-    falling = [variance(k * reference) for k in (1e-2, 1e-4, 1e-6, 1e-8)]
-    saturated = len(problem.response.y) <= problem.size and falling[-1] < 0.01 * falling[-2]
-    if saturated or not falling[-1] > 1e-14 * largest:
-        raise NoModeError(
-            "The model can fit the data exactly (as when p >= n), so the mode that is joint in "
-            "sigma collapses to sigma = 0. Pass `sigma` to Regression, or give the strength as `k`."
-        )
-
-    def excess(log_variance: float) -> float:
-        return float(np.log(variance(lam * np.exp(log_variance))) - log_variance)
-
-    low = np.log(min(falling[-1], variance(1e-3 * lam * falling[-1]))) - 0.1
-    grid = np.linspace(np.log(max(largest, variance(1e3 * lam * largest))) + 0.1, low, 40)
-    signs = np.array([excess(point) for point in grid]) > 0
-    best, value = last, np.inf
-    for i in np.flatnonzero(signs[1:] & ~signs[:-1]):
-        root = brentq(excess, grid[i + 1], grid[i], xtol=1e-13)
-        mode = finder.solve(lam * np.exp(root), last)
-        if (objective := n * root / 2 + lam * mode.penalty) < value:
-            best, value = mode, objective
-    return best
+    finder = finder.under(prior)
+    if problem.has_unknown_sigma:
+        return joint_mode(finder, lam, reference_strength(finder))
+    return finder.solve(lam * (problem.sigma or 1.0) ** 2, previous)
 
 
 def reference_strength(finder: ModeFinder) -> float:
-    """Return a ``k`` at which the penalty pulls about as hard as the loss does."""
+    """Return a ``k`` at which the penalty's gradient is about as large as the loss's."""
     penalty, penalised = finder.problem.penalty, finder.problem.penalised
     gradient, curvature = finder.loss.sizes
     corner = penalty.l1.copy()
@@ -80,62 +54,70 @@ def reference_strength(finder: ModeFinder) -> float:
     return float(curvature / (penalty.l2 + penalty.fatso**2)[penalised].min())
 
 
+def _strongest_by_bisection(finder: ModeFinder, reference: float) -> tuple[float, Mode]:
+    strong = finder.solve(SEARCHED * reference)
+
+    def distance(k: float) -> float:
+        return np.abs(finder.solve(k, strong).solution.x - strong.solution.x).max()
+
+    rounding = MOVE_ROUNDING * finder.length
+    noticeable = MOVE_SHARE * distance(reference / SEARCHED)
+    low, high = np.log(reference / SEARCHED), np.log(SEARCHED * reference)
+    for _ in range(BISECTIONS if noticeable > rounding else 1):
+        middle = (low + high) / 2
+        if distance(np.exp(middle)) > noticeable + rounding:
+            low = middle
+        else:
+            high = middle
+    return float(np.exp(high)), strong
+
+
 def _strongest(finder: ModeFinder) -> tuple[float, Mode]:
     """Return the ``k`` beyond which the mode hardly moves, and the mode there."""
-    penalty, k = finder.problem.penalty, reference_strength(finder)
+    problem, penalty = finder.problem, finder.problem.penalty
+    reference = reference_strength(finder)
     if not penalty.l1.any() and penalty.differences is None:
-        # A squared penalty never stops shrinking. Ridge shares its pull among all columns.
-        k *= 100 if penalty.fatso.any() else 1000
+        k = reference * (FATSO_TOP if penalty.fatso.any() else RIDGE_TOP)
         return k, finder.solve(k)
-    if not len(finder.problem.rules) and penalty.differences is None and not finder.loss.hinges:
-        mode = finder.solve(np.inf)
-        corners = penalty.l1 > 0
-        k = float((np.abs(mode.solution.pull[corners]) / penalty.l1[corners]).max()) or k
-        return k, mode
-    mode = finder.solve(1e3 * k)
-    weak = finder.solve(1e-3 * k, mode)
-    far = 1e-3 * np.abs(weak.solution.x - mode.solution.x).max()
-    low, high = np.log(1e-3 * k), np.log(1e3 * k)
-    for _ in range(8 if far > 1e-12 * finder.length else 1):
-        middle = (low + high) / 2
-        moved = np.abs(finder.solve(np.exp(middle), mode).solution.x - mode.solution.x).max()
-        low, high = (middle, high) if moved > far + 1e-12 * finder.length else (low, middle)
-    return float(np.exp(high)), mode
+    tied = len(problem.rules) or penalty.differences is not None
+    if tied or finder.loss.hinges or problem.family.unknown_parameter:
+        return _strongest_by_bisection(finder, reference)
+    # The first coefficient enters where its gradient reaches its corner.
+    empty, corners = finder.solve(np.inf), penalty.l1 > 0
+    entries = np.abs(empty.solution.lagrangian_gradient[corners]) / penalty.l1[corners]
+    return float(entries.max()) or reference, empty
 
 
-def _representable(top: float, strongest: Mode) -> tuple[float, Mode]:
+def _representable(finder: ModeFinder, top: float, strongest: Mode) -> tuple[float, Mode]:
     """Weaken the strongest penalty until no observed event has a fitted mean that underflows.
 
     Where rules keep coefficients from zero, a strong penalty can push a fit that far.
     """
-    problem, mode = strongest.problem, strongest
-    if not isinstance(problem.family, Binomial | Poisson):
-        return top, strongest
+    problem, mode = finder.problem, strongest
     for k in top * 0.5 ** np.arange(MOST_HALVINGS):
         with suppress(ConvergenceError):
-            mode = mode if k == top else mode.finder.solve(k, mode)
-            if problem.family.mean(problem.eta(mode.solution.x))[problem.response.y > 0].all():
+            mode = mode if k == top else finder.solve(k, mode)
+            if problem.family.is_representable(mode.eta, problem.response):
                 return float(k), mode
     return top, strongest
 
 
 def is_scale_free(problem: Problem) -> bool:
     """Say whether the deviance is in the response's units, with no known noise to compare it to."""
-    return isinstance(problem.family, Gaussian | Quantile) and problem.sigma is None
+    return problem.family.in_response_units and problem.sigma is None
 
 
-def _deviance(mode: Mode) -> float:
-    problem = mode.problem
-    return problem.family.deviance(problem.eta(mode.solution.x), problem.response)
+def _misfit(mode: Mode) -> float:
+    return mode.problem.family.score(mode.eta, mode.problem.response)
 
 
 def _decades_to_go(finder: ModeFinder, strongest: Mode, top: float, wide: bool) -> float:
-    """Return by how many decades the penalty must fall below ``top`` until the fit stops gaining.
+    """Return by how many decades ``k`` must fall below ``top`` until the fit stops improving.
 
-    The fit can rest for decades and then gain again, as it does when columns are nearly collinear
-    or the penalty's parts are in different units. So the search always goes to the far end.
+    The fit can rest for decades and then improve again, as it does when columns are nearly
+    collinear or the penalty's parts are in different units. So the search goes to the far end.
     """
-    problem, first = finder.problem, _deviance(strongest)
+    problem, first = finder.problem, _misfit(strongest)
     enough = first * (WIDE_UNEXPLAINED if wide else ROUNDING)
     scale_free = is_scale_free(problem)
     if not scale_free:
@@ -147,7 +129,7 @@ def _decades_to_go(finder: ModeFinder, strongest: Mode, top: float, wide: bool) 
             mode = finder.solve(top * 10.0**-decades, mode)
         except ConvergenceError:
             break
-        deviances.append(_deviance(mode))
+        deviances.append(_misfit(mode))
         if deviances[-1] <= enough:
             break
     if not deviances:
@@ -162,18 +144,19 @@ def strength_grid(finder: ModeFinder) -> np.ndarray:
     problem, penalty = finder.problem, finder.problem.penalty
     wide = problem.is_wide
     top, strongest = _strongest(finder)
-    top, strongest = _representable(top, strongest.checked())
+    top, strongest = _representable(finder, top, strongest.checked())
     if penalty.l1.any() or penalty.differences is not None:
-        decades = 2.5 if wide else 4.0
+        decades = WIDE_CORNER_DECADES if wide else CORNER_DECADES
     else:
-        decades = 5.5 if wide else 6.5
+        decades = WIDE_SQUARED_DECADES if wide else SQUARED_DECADES
     # Unequal weights let some coefficients enter much later than others.
     weights = (penalty.l1 + penalty.l2 + penalty.fatso**2)[problem.penalised]
     if weights.min() > 0:
         decades += np.log10(np.median(weights) / weights.min()) / (2 if wide else 1)
     points = GRID // 2 if finder.solver.curved else GRID
     step = decades / (points - 1)
-    points = max(points, 1 + int(np.ceil(_decades_to_go(finder, strongest, top, wide) / step)))
+    needed = _decades_to_go(finder, strongest, top, wide)
+    points = max(points, 1 + int(np.ceil(needed / step)))
     return top * 10 ** (-step * np.arange(points))
 
 

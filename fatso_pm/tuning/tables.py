@@ -7,21 +7,19 @@ than that, a beta-binomial split keeps them independent, as it does for negative
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import override
 
 import numpy as np
 
 from fatso_pm.errors import ConvergenceError
-from fatso_pm.families.glm import Poisson
 from fatso_pm.observations import Observations, Sample
-from fatso_pm.priors import ridge
 from fatso_pm.problem import Problem
-from fatso_pm.solvers.modes import ModeFinder, unrestricted
+from fatso_pm.solvers.estimate import WEAK_RIDGE, closest_fit
 
 # With this many rows for each coefficient, a fold of whole rows resembles the rest.
 ROWS_PER_COEFFICIENT = 20
-# A ridge this weak gives a mode to cells without events, and leaves the others as they are.
-WEAK_RIDGE = 1e-3
-LEAST_EXCESS = 1e-9
+LEAST_EXCESS = 1e-9  # so little that the beta-binomial split is a binomial one
+LEAST_RESIDUAL_DF = 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,18 +30,22 @@ class CountTable(Observations):
     excess: float
 
     @cached_property
+    @override
     def size(self) -> int:
         return max(int(self.counts.sum()), len(self.counts))
 
     @property
+    @override
     def hidden_deviance(self) -> float:
         return (1 + self.excess) * (self.size - len(self.counts))
 
+    @override
     def sample(self, counts: np.ndarray, share: float) -> Sample:
         rows, response = self.distinct
         exposure = share * response.weights
         return Sample(rows, replace(response, y=counts / exposure, weights=exposure, rates=True))
 
+    @override
     def deal(self, folds: int, rng: np.random.Generator) -> np.ndarray:
         deal, left = np.zeros((folds, len(self.counts)), np.int64), self.counts
         concentration = self.means / self.excess / folds
@@ -54,6 +56,7 @@ class CountTable(Observations):
         deal[-1] = left
         return deal
 
+    @override
     def resample(self, deal: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return rng.poisson(rng.gamma(deal / self.excess, self.excess))
 
@@ -74,15 +77,13 @@ def _as_table(problem: Problem, rows: Observations) -> CountTable | None:
     cells = _only_factors(problem)
     if not (cells or response.rates or response.offset.any()):
         return None
-    plain = replace(unrestricted(problem, ridge()), unit_length=1.0)
-    plain = replace(plain, penalised=np.arange(problem.size) < problem.p)
     try:
-        mode = ModeFinder(plain).solve(WEAK_RIDGE)
+        mode = closest_fit(problem)
     except ConvergenceError:
         return None
-    mean = np.maximum(np.exp(problem.eta(mode.solution.x)[rows.whole.rows]), WEAK_RIDGE**2)
+    mean = np.maximum(problem.family.mean(mode.eta[rows.whole.rows]), WEAK_RIDGE**2)
     residual_df, excess = rows.size - mode.df, 0.0
-    if residual_df >= 0.5:
+    if residual_df >= LEAST_RESIDUAL_DF:
         excess = response.weights @ ((response.y - mean) ** 2 / mean) / residual_df - 1
     elif not cells and problem.size > n:
         return None  # wide data, whose exact fit says nothing of their dispersion
@@ -94,7 +95,6 @@ def _as_table(problem: Problem, rows: Observations) -> CountTable | None:
 def observations_of(problem: Problem) -> Observations:
     """Return what folds and resamples deal: the rows' observations, or a table's events."""
     rows = Observations.of(problem)
-    response = problem.response
-    if isinstance(problem.family, Poisson) and (response.rates or response.weights_are_counts):
+    if problem.family.adds_up_events(problem.response):
         return _as_table(problem, rows) or rows
     return rows

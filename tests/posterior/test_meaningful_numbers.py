@@ -19,7 +19,7 @@ import fatso_pm as fp
 from fatso_pm import constraints as c
 from fatso_pm import families, priors
 from fatso_pm.distributions.graph import INTERPRETED
-from fatso_pm.posterior.sampling import diagnose
+from fatso_pm.posterior.diagnostics import diagnose
 from tests.kit.checks import assert_same_moments
 from tests.kit.oracle import load, simulate
 
@@ -107,7 +107,9 @@ def test_quantile_fits_and_scales_ignore_the_order_of_tied_rows(prior):
         rows = rng.permutation(np.repeat(np.arange(40), weights))
         long = arrays(X[rows], y[rows], family="quantile", prior=prior)
         assert_allclose(long.find_map().predict(X), table.find_map().predict(), atol=1e-9)
-        assert_allclose(long._posterior.scales, table._posterior.scales[rows], rtol=1e-5)
+        assert_allclose(
+            long._hyperpriors.working_scales, table._hyperpriors.working_scales[rows], rtol=1e-5
+        )
 
 
 def test_the_working_scale_follows_the_spread_of_engels_data():

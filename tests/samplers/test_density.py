@@ -1,17 +1,22 @@
-"""The precompiled density is the density of `build_model`, with the right gradient."""
+"""The compiled density is that of `build_model`, and nutpie gets the gradient that is meant."""
+
+from dataclasses import dataclass
 
 import numpy as np
 import pymc as pm
-import pytensor.tensor as pt
 import pytest
-from scipy import sparse
+from numpy.testing import assert_allclose
+from scipy import optimize, sparse
 
 import fatso_pm as fp
 from fatso_pm import constraints as c
-from fatso_pm import families, priors
-from fatso_pm.distributions.graph import INTERPRETED
-from fatso_pm.posterior import direct
-from fatso_pm.posterior.density import log_density
+from fatso_pm import families, geometry, priors
+from fatso_pm.families.compiled import LikelihoodTerm
+from fatso_pm.posterior import cases
+from fatso_pm.priors.compiled import PriorTerm
+from fatso_pm.samplers.density import log_density
+from tests.kit.checks import assert_same_moments
+from tests.kit.density import DEFAULT_OPTIONS, Compiled, assert_density_matches_the_model
 from tests.kit.oracle import simulate
 
 X, Y = simulate(40, 5)
@@ -58,6 +63,12 @@ CASES = {
     "poisson": dict(data=(sparse.csr_array(X * (X > 1)), COUNTS), family="poisson", offset=OFFSET),
     "quantile": dict(family=families.quantile(0.8), weights=WEIGHTS, prior=priors.lasso(k=1)),
     "cox": dict(data=(X, COUNTS), family=families.cox(Y > 0), weights=WEIGHTS),
+    "breslow": dict(data=(X, COUNTS), family=families.cox(Y > 0, "breslow"), prior=priors.lasso()),
+    "rates": dict(data=(X, COUNTS / WEIGHTS), family="poisson", weights=WEIGHTS),
+    "no strength": dict(prior=priors.ridge(k=0), constraints="x0 + x1 <= 1"),
+    "intervals and a polyhedron": dict(
+        constraints=["0 <= x0 <= 1", "x1 <= x2 <= 1", "x1 >= 0"], unpenalized="x0"
+    ),
     **{
         link: dict(data=(X, COUNTS), family=families.binomial(COUNTS + 3 * (Y > 0) + 1, link))
         for link in ("logit", "probit", "cloglog", "log_complement")
@@ -65,83 +76,129 @@ CASES = {
 }
 
 
+def regression(data=(X, Y), **options):
+    return fp.Regression.from_arrays(*data, **options)
+
+
+def test_the_cases_cover_all_that_the_density_declares():
+    densities = [Compiled(regression(**options), 0.85) for options in CASES.values()]
+    parts = [each.density for each in densities]
+    assert {part.observed.term for part in parts} == set(LikelihoodTerm)
+    assert {part.penalised.term for part in parts} == set(PriorTerm)
+    placements = [each.posterior.approximation.placement for each in densities]
+    assert {type(wall) for p in placements for wall in p.walls} == cases.WALLS
+    assert any(len(p.walls) > 1 for p in placements) and any(p.chart.chains for p in placements)
+    assert any(part.tied_scale.follows_sigma for part in parts)
+    assert any(part.scale.floor for part in parts)
+
+
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=[pytest.mark.smoke] * (n in ("net", "cox"))) for n in CASES]
 )
 def test_density_matches_the_model(name):
-    options = dict(CASES[name])
-    reg = fp.Regression.from_arrays(*options.pop("data", (X, Y)), **options)
-    posterior, model = reg._posterior, reg.build_model()
-    assert direct.is_supported(posterior)
-    buffer, size = direct.layout(posterior, spare=0)
-    d, rng = posterior.approximation.chart.dimension, np.random.default_rng(1)
-
-    def evaluate(theta):
-        gradient, out = np.empty(size), np.empty(posterior.size + 3)
-        return log_density(buffer, theta, gradient, out), gradient, out
-
-    outputs = [model.logp(), *model.replace_rvs_by_values(model.free_RVs)]
-    model_logp = model.compile_fn(outputs, inputs=model.value_vars, mode=INTERPRETED)
-    gaps = []
-    for _ in range(3):
-        theta = rng.normal(size=size)
-        logp, gradient, out = evaluate(theta)
-        for direction in [*np.eye(size)[-3:], *rng.normal(size=(3, size))]:
-            slope = (
-                evaluate(theta + 1e-5 * direction)[0] - evaluate(theta - 1e-5 * direction)[0]
-            ) / 2e-5
-            assert gradient @ direction == pytest.approx(slope, rel=1e-4, abs=1e-4)
-        values = {key: value for key, (_, value) in direct.named(posterior, out).items()}
-        point = {}
-        for key in {"sigma", "strength"} & set(values):
-            transform, free = model.rvs_to_transforms[model[key]], pt.constant(values[key])
-            free = transform.forward(free)
-            point[model.rvs_to_values[model[key]].name] = free.eval(mode=INTERPRETED)
-            # A prior that the user gave keeps PyMC's log, in place of the softplus.
-            if key in posterior.hyper.given:
-                size_in_units = values[key] / direct._parameters(posterior, key, ())[1]
-                logp += np.log(values[key]) - np.log(-np.expm1(-size_in_units))
-        point[f"{posterior.variable_name}_constrained__"] = theta[:d]
-        if posterior.size < posterior.problem.size:
-            point["Intercept_centered__"] = theta[-1]
-        expected, *variables = model_logp(point)
-        for rv, value in zip(model.free_RVs, variables, strict=True):
-            np.testing.assert_allclose(values[rv.name], value, rtol=1e-7, atol=1e-9)
-        gaps.append(logp - expected)
-    assert np.ptp(gaps) < 1e-6
+    assert_density_matches_the_model(regression(**CASES[name]))
 
 
-def wide_model():
-    rules = [c.nonnegative(range(5)), "x5 <= x6 <= 1"]
-    return fp.Regression.from_arrays(*simulate(4, 8), constraints=rules).build_model()
+def corner_slope(posterior, u, scale):
+    """Return how fast the log prior falls as a coefficient leaves zero, from the formulas."""
+    prior = posterior.shrinkage.prior
+    if prior.name == "fatso":
+        ratio = prior.ratio_for(posterior.shrinkage.p)
+        root = np.sqrt(np.abs(u).sum() ** 2 + (ratio**2 - 1) * (u**2).sum())
+        return geometry.norm(u, ratio=ratio) ** 2 / root / scale**2
+    share = {"lasso": 1.0, "ridge": 0.0, "flat": 0.0}.get(prior.name, None)
+    share = prior.l1_ratio if share is None else share
+    if prior.name == "elastic_net":
+        return share / (share * scale + (1 - share) * scale**2)
+    return share / scale
 
 
-def test_walls_that_follow_sigma_have_the_right_jacobian_and_inverse():
-    transform, z = wide_model()["beta"].owner.op.law.transform, pt.dvector()
-    x, log_det = transform.apply(z, 0.3, 50.0)
-    function = pm.compile([z], [x, log_det, transform.forward(x, 0.3, 50.0)], mode=INTERPRETED)
-    for point in np.random.default_rng(0).normal(size=(3, 8)):
-        columns = [function(point + e)[0] - function(point - e)[0] for e in 1e-5 * np.eye(8)]
-        _, value, back = function(point)
-        assert value == pytest.approx(np.linalg.slogdet(np.array(columns) / 2e-5)[1], abs=1e-4)
-        np.testing.assert_allclose(back, point, atol=1e-6)
+@pytest.mark.parametrize("name", CASES)
+def test_the_gradient_in_use_differs_from_the_true_one_only_by_rounded_corners(name):
+    reg, rng = regression(**CASES[name]), np.random.default_rng(2)
+    used, exact = Compiled(reg, target_accept=0.85), Compiled(reg, target_accept=1)
+    posterior, rounding = used.posterior, used.density.penalised.rounding
+    multipliers = posterior.problem.prior_multipliers[: posterior.size]
+    # Every corner that the rules let a coefficient cross is rounded.
+    has_corners = corner_slope(posterior, np.ones(1), 1.0) > 0
+    crossing = (multipliers > 0) & ~posterior.rules.involved
+    assert np.array_equal(rounding > 0, crossing & has_corners)
+
+    def nats_from_corner(theta):
+        draw = used.draw(theta)
+        u = multipliers * draw.b
+        return u * corner_slope(posterior, u, draw.scale)
+
+    theta = rng.normal(size=used.size)
+    if rounding.any():
+        j = rounding.argmax()
+
+        def miss(point):
+            return nats_from_corner(point)[j] - rounding[j] / 2
+
+        theta = optimize.least_squares(miss, theta).x
+        assert abs(nats_from_corner(theta)[j]) < rounding[j]
+
+    draw, nats = used.draw(theta), nats_from_corner(theta)
+    inside = np.abs(nats) < rounding
+    change_of_sign = np.zeros(len(nats))
+    change_of_sign[inside] = nats[inside] / rounding[inside] - np.sign(nats[inside])
+    slope = corner_slope(posterior, multipliers * draw.b, draw.scale)
+    force = -slope * multipliers * change_of_sign
+
+    (logp, gradient), (true_logp, true_gradient) = used(theta), exact(theta)
+    directions = np.array([*np.eye(used.size)[-3:], *rng.normal(size=(3, used.size))])
+    slopes = exact.slopes(lambda point: exact(point)[0], theta, directions)
+    assert logp == true_logp
+    assert directions @ true_gradient == pytest.approx(slopes, rel=1e-4, abs=1e-4)
+    change = used.slopes(lambda point: used.draw(point).b, theta, directions) @ force
+    assert change.any() == rounding.any()
+    tolerance = 1e-5 * np.abs(change).max()
+    assert_allclose(directions @ (gradient - true_gradient), change, rtol=0, atol=tolerance)
 
 
-@pytest.mark.parametrize("backend", ["pytensor", pytest.param("jax", marks=pytest.mark.slow)])
-def test_walls_that_follow_sigma_have_the_right_gradient_in_the_model(backend):
-    model = wide_model()
-    values = [np.ones(v.type.shape) * 0.3 for v in model.value_vars]
-    if backend == "jax":
-        import jax
-        from pymc.sampling.jax import get_jaxified_logp
+@pytest.mark.parametrize("field", ["observed", "penalised"])
+def test_a_term_that_is_not_listed_is_never_taken_for_another(field):
+    density = Compiled(regression(), 0.85)
+    density.packed.record[field]["term"] = 99
+    assert np.isnan(log_density(density.packed.record[0], *np.zeros((2, density.size)))[0])
 
-        logp = get_jaxified_logp(model)
-        gradients = jax.grad(logp)(values)
-    else:
-        outputs = [model.logp(), *pt.grad(model.logp(), model.value_vars)]
-        function = pm.compile(model.value_vars, outputs, mode=INTERPRETED)
-        logp, gradients = (lambda point: function(*point)[0]), function(*values)[1:]
-    for i, gradient in enumerate(gradients):
-        up, down = ([v + step * (j == i) for j, v in enumerate(values)] for step in (1e-5, -1e-5))
-        slope = float(logp(up) - logp(down)) / 2e-5
-        assert float(np.sum(gradient)) == pytest.approx(slope, rel=1e-4, abs=1e-5)
+
+@dataclass(frozen=True, repr=False)
+class Uncompiled(type(families.poisson())):
+    def compiled(self, response):
+        return None
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class UncompiledRidge(type(priors.ridge())):
+    compiled = None
+
+
+@pytest.mark.parametrize(
+    "options, arguments, reason",
+    [
+        (dict(data=(X, COUNTS), family=Uncompiled()), {}, "no term for the family"),
+        (dict(prior=UncompiledRidge()), {}, "no term for the prior"),
+        (dict(constraints=c.l1_ball(1)), {}, "not linear"),
+        (dict(prior=priors.lasso(bound=1)), {}, "not linear"),
+        (dict(constraints=c.bounds(lower=1, upper=1)), {}, "fix every coefficient"),
+        (dict(other_priors={"sigma": pm.Exponential.dist(1)}), {}, "prior of 'sigma'"),
+        (dict(other_priors={"Intercept": pm.HalfNormal.dist(1)}), {}, "prior of 'Intercept'"),
+        ({}, {"nuts_sampler": "pymc"}, "'nuts_sampler'"),
+        ({}, {"nuts": {"target_accept": 0.9, "max_treedepth": 5}}, "'max_treedepth'"),
+    ],
+)
+def test_what_is_not_on_the_list_says_why(options, arguments, reason):
+    posterior = regression(**options)._posterior
+    assert reason in cases.why_not_compiled(posterior, DEFAULT_OPTIONS | arguments)
+
+
+def test_the_result_records_which_density_ran_and_both_agree():
+    options = dict(random_seed=1, quiet=True, cores=1)
+    fast = regression((X, COUNTS), family="poisson").sample(**options).posterior
+    plain = regression((X, COUNTS), family=Uncompiled()).sample(**options).posterior
+    assert fast.attrs["density"] == "compiled" and "not_compiled_because" not in fast.attrs
+    assert plain.attrs["density"] == "pymc" and "family" in plain.attrs["not_compiled_because"]
+    for name in ("beta", "Intercept", "strength"):
+        assert_same_moments(fast[name], plain[name])

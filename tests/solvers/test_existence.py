@@ -10,7 +10,6 @@ from fatso_pm import constraints as c
 from fatso_pm import families, priors
 from fatso_pm.errors import NoModeError
 from fatso_pm.solvers.existence import require_proper
-from fatso_pm.solvers.modes import ModeFinder
 
 arrays = fp.Regression.from_arrays
 FLAT = priors.flat()
@@ -45,8 +44,8 @@ SEPARABLE = ["logit", "probit", "cloglog", "log_complement", "poisson", "cox"]
 
 
 def proper(X, y, prior=FLAT, raw_intercept=False, **options):
-    problem = arrays(X, y, prior=prior, **options)._weighed
-    require_proper(ModeFinder(problem), raw_intercept)
+    problem = arrays(X, y, prior=prior, **options)._problem
+    require_proper(problem, raw_intercept)
 
 
 @pytest.mark.parametrize("family", ["gaussian", "quantile"])

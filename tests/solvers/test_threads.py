@@ -11,6 +11,7 @@ import fatso_pm as fp
 from fatso_pm import constraints as c
 from fatso_pm import priors
 from fatso_pm.constraints.curved import Function
+from fatso_pm.solvers.losses import loss_of
 from tests.kit.oracle import simulate
 
 
@@ -34,8 +35,7 @@ def test_a_function_gives_each_thread_its_own_values(pool):
 
 
 def test_a_quadratic_gives_each_thread_its_own_gradient(pool):
-    fit = fp.Regression.from_arrays(*simulate(30, 4), prior=priors.flat()).find_map()
-    quadratic = fit.mode.finder.loss.quadratic
+    quadratic = loss_of(fp.Regression.from_arrays(*simulate(30, 4))._problem).quadratic
     points = np.random.default_rng(0).normal(size=(3, 5))[np.arange(20_000) // 2 % 3]
     right = [quadratic.gradient(x) for x in points]
     assert np.array_equal(list(pool.map(quadratic.gradient, points)), right)

@@ -1,0 +1,46 @@
+"""The likelihoods that the compiled density has a term for.
+
+Compiled code reads these numbers, so this file counts towards the fingerprint in
+`fatso_pm.compiling`.
+"""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+
+class LikelihoodTerm(IntEnum):
+    """Each has one function in `fatso_pm.samplers.likelihoods`."""
+
+    GAUSSIAN = 1
+    LOGIT = 2
+    PROBIT = 3
+    CLOGLOG = 4
+    LOG_COMPLEMENT = 5
+    POISSON = 6
+    QUANTILE = 7
+    COX = 8
+
+
+class RiskSets(NamedTuple):
+    """Rows grouped by time, latest first, and the factors of a partial likelihood.
+
+    Factor ``i`` adds ``count[i] * log(at_risk[time[i]] - fraction[i] * failing[time[i]])`` to the
+    loss. Efron's rule has one for each unit of weight among the events, so that a weight counts
+    rows. ``group`` is each row's time, and ``deaths`` each time's weight of events.
+    """
+
+    group: np.ndarray
+    deaths: np.ndarray
+    time: np.ndarray
+    count: np.ndarray  # type: ignore[assignment]
+    fraction: np.ndarray
+
+
+class CompiledLikelihood(NamedTuple):
+    """A term, and what it needs beyond the response."""
+
+    term: LikelihoodTerm
+    quantile: float = 0.0
+    risk_sets: RiskSets | None = None

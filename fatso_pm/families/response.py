@@ -1,0 +1,109 @@
+"""A model's response, and the checks that families read it with."""
+
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fatso_pm.design.frames import numeric, require_distinct
+from fatso_pm.errors import StorageError, listing
+
+MAX_COUNT = 2**53  # beyond it, floating point cannot count by ones
+WHOLE = 1e-9  # the relative rounding that a whole number may carry from arithmetic
+
+
+def is_whole(values: np.ndarray) -> np.ndarray:
+    """Mark the values that are whole numbers, up to rounding."""
+    return np.abs(values - np.round(values)) <= WHOLE * np.abs(values)
+
+
+@dataclass(frozen=True, eq=False)
+class Response:
+    """The outcome of each row. ``event`` is the label that counts as an event, if any does.
+
+    With ``rates``, ``y`` is a count divided by its weight, which is then an exposure.
+    """
+
+    y: np.ndarray
+    weights: np.ndarray
+    offset: np.ndarray
+    trials: np.ndarray
+    status: np.ndarray
+    event: Any = None
+    rates: bool = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Every pickle of 0.1.0 comes here before it names a module that no longer exists.
+        if "rates" not in state:
+            raise StorageError("This was pickled by fatso_pm 0.1.0. Open it with fatso_pm.load.")
+        self.__dict__.update(state)
+
+    @property
+    def mass(self) -> np.ndarray:
+        """The number of observations that each row stands for."""
+        return self.weights * self.trials
+
+    @property
+    def mean_offset(self) -> float:
+        """The offset of the average observation."""
+        return float(np.average(self.offset, weights=self.mass))
+
+    @property
+    def weights_are_counts(self) -> bool:
+        """Whether a row is as many observations as its weight says, or else one of that weight."""
+        return bool(not self.rates and is_whole(self.weights).all() and self.mass.sum() < MAX_COUNT)
+
+    @property
+    def count(self) -> int:
+        """The number of observations."""
+        return round((self.mass if self.weights_are_counts else self.trials).sum())
+
+    def join(self, other: "Response") -> "Response":
+        """Append the rows of another."""
+        names = ("y", "weights", "offset", "trials", "status")
+        return replace(self, **{n: np.r_[getattr(self, n), getattr(other, n)] for n in names})
+
+    def take(self, rows: np.ndarray, weights: np.ndarray | None = None) -> "Response":
+        """Keep some rows, perhaps with new weights."""
+        return replace(
+            self,
+            y=self.y[rows],
+            weights=self.weights[rows] if weights is None else weights,
+            offset=self.offset[rows],
+            trials=self.trials[rows],
+            status=self.status[rows],
+        )
+
+
+def finite(name: str, column: pd.Series) -> np.ndarray:
+    """Return a copy of a column that must hold finite numbers."""
+    values = np.array(numeric(name, column))
+    if not np.isfinite(values).all():
+        raise ValueError(f"Infinite or undefined values in {name!r}.")
+    return values
+
+
+def counts(name: str, column: pd.Series, advice: str = "") -> np.ndarray:
+    """Return a column that must hold counts."""
+    values = finite(name, column)
+    if len(bad := values[(values < 0) | ~is_whole(values)]):
+        message = f"{name!r} must hold whole numbers of at least 0; got {listing(bad[:3])}."
+        raise ValueError(f"{message} {advice}".strip())
+    return np.round(values)
+
+
+def indicator(name: str, column: pd.Series, advice: str) -> tuple[np.ndarray, Any]:
+    """Read bools, 0/1 or two labels as 0/1, and return the label of the event too."""
+    labels = list(pd.Categorical(column).remove_unused_categories().categories)
+    if set(labels) <= {0, 1}:
+        return np.array(column == 1, dtype=float), 1
+    if column.dtype == object:
+        require_distinct(name, labels, "or code it as 0 and 1")
+    measured = any(isinstance(label, Real) and label % 1 != 0 for label in labels)
+    if len(labels) != 2 or measured:
+        raise ValueError(
+            f"{name!r} must be bool, 0/1 or two labels; got {listing(labels, 5)}. {advice}"
+        )
+    return np.array(column == labels[1], dtype=float), labels[1]

@@ -1,0 +1,223 @@
+"""The linear predictor and the log-likelihoods, each with its gradient. Constants are left out.
+
+Each term returns the weighted sum over the rows, and writes its gradient in ``eta`` to ``d_eta``.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fatso_pm.compiling import kernel
+from fatso_pm.families.compiled import LikelihoodTerm
+from fatso_pm.linalg import add_multiple, dot
+from fatso_pm.samplers.records import (
+    NO_FLOATS,
+    NO_INTEGERS,
+    Floats,
+    Integers,
+    LinearMap,
+    add_transposed,
+    floats,
+    integers,
+    times,
+)
+from fatso_pm.samplers.special import erfcx, softplus
+
+TINY = 1e-300  # keeps a log probability of failure below 0
+
+
+class LinearPredictor(NamedTuple):
+    """``eta = columns @ b + ones * (intercept + level_row @ b) + offset``.
+
+    ``level_row`` makes up for the centring of the columns, and picks an intercept that is in ``b``.
+    ``ones`` is all 1, unless a QR factorisation has reduced the rows.
+    """
+
+    columns: LinearMap
+    ones: Floats
+    level_row: Floats
+    offset: Floats
+
+
+@kernel()
+def linear_predictor(design: Any, b: np.ndarray, intercept: float) -> np.ndarray:
+    """Return ``eta``."""
+    eta = times(design.columns, b)
+    level = intercept + dot(floats(design.level_row), b, len(b))
+    add_multiple(eta, level, floats(design.ones), len(eta))
+    add_multiple(eta, 1.0, floats(design.offset), len(eta))
+    return eta
+
+
+@kernel()
+def linear_predictor_gradient(design: Any, d_eta: np.ndarray, d_b: np.ndarray) -> float:
+    """Add the gradient in ``b``, and return that in the intercept."""
+    d_level = dot(d_eta, floats(design.ones), len(d_eta))
+    add_transposed(d_b, 1.0, design.columns, d_eta)
+    add_multiple(d_b, d_level, floats(design.level_row), len(d_b))
+    return d_level
+
+
+class RiskFactors(NamedTuple):
+    """The fields of `RiskSets` that the partial likelihood reads. By default there are none."""
+
+    group: Integers = NO_INTEGERS
+    time: Integers = NO_INTEGERS
+    counts: Floats = NO_FLOATS
+    fraction: Floats = NO_FLOATS
+
+
+class Observed(NamedTuple):
+    """What the likelihood observes in each row. ``n`` counts observations before any reduction."""
+
+    term: LikelihoodTerm
+    y: Floats
+    weights: Floats
+    trials: Floats
+    n: float
+    quantile: float
+    risks: RiskFactors
+
+
+@kernel(error_model="numpy")
+def gaussian(data: Any, eta: np.ndarray, sigma: float, d_eta: np.ndarray) -> tuple[float, float]:
+    """Return ``-sum(w * (y - eta)**2) / (2 sigma**2) - n log(sigma)``, and its log-sigma slope."""
+    y, weights = floats(data.y), floats(data.weights)
+    squares = 0.0
+    for i in range(len(eta)):
+        d_eta[i] = weights[i] * (y[i] - eta[i]) / sigma**2
+        squares += d_eta[i] * (y[i] - eta[i])
+    return -squares / 2 - data.n * math.log(sigma), squares - data.n
+
+
+@kernel(error_model="numpy")
+def poisson(data: Any, eta: np.ndarray, d_eta: np.ndarray) -> float:
+    """Return ``sum(w * (y * eta - exp(eta)))``."""
+    y, weights = floats(data.y), floats(data.weights)
+    total = 0.0
+    for i in range(len(eta)):
+        mean = math.exp(eta[i])
+        total += weights[i] * (y[i] * eta[i] - mean)
+        d_eta[i] = weights[i] * (y[i] - mean)
+    return total
+
+
+@kernel(error_model="numpy")
+def quantile(data: Any, eta: np.ndarray, d_eta: np.ndarray) -> float:
+    """Return ``-sum(w * r * (q - (r < 0)))`` for ``r = y - eta``; ``w`` has the working scales."""
+    y, weights = floats(data.y), floats(data.weights)
+    total = 0.0
+    for i in range(len(eta)):
+        d_eta[i] = weights[i] * (data.quantile - 1 if y[i] < eta[i] else data.quantile)
+        total -= d_eta[i] * (y[i] - eta[i])
+    return total
+
+
+@kernel(error_model="numpy")
+def logit(eta: float, success: bool) -> tuple[float, float]:
+    """Return ``-log(1 + exp(-eta))`` and its slope; for a failure, the same of ``-eta``."""
+    sign = 1.0 if success else -1.0
+    minus_value, slope = softplus(-sign * eta)
+    return -minus_value, sign * slope
+
+
+@kernel(error_model="numpy")
+def probit(eta: float, success: bool) -> tuple[float, float]:
+    """Return ``log(erfc(-eta / sqrt(2)) / 2)`` and its slope; for a failure, that of ``-eta``."""
+    sign = 1.0 if success else -1.0
+    x = -sign * eta / math.sqrt(2.0)
+    scaled = erfcx(x)
+    value = math.log(scaled / 2) - x * x if x > 0 else math.log(math.erfc(x) / 2)
+    return value, sign * math.sqrt(2 / math.pi) / scaled
+
+
+@kernel(error_model="numpy")
+def _from_failure(log_failure: float, slope: float, success: bool) -> tuple[float, float]:
+    """Return the log probability of an outcome and its slope, given those of a failure."""
+    if success:
+        return math.log(-math.expm1(log_failure)), -slope / math.expm1(-log_failure)
+    return log_failure, slope
+
+
+@kernel(error_model="numpy")
+def _outcome(term: int, eta: float, success: bool) -> tuple[float, float]:
+    """Return the log probability of one trial, and its slope."""
+    if term == LikelihoodTerm.LOGIT:
+        return logit(eta, success)
+    if term == LikelihoodTerm.PROBIT:
+        return probit(eta, success)
+    if term == LikelihoodTerm.CLOGLOG:  # log(1 - p) = -exp(eta)
+        rate = math.exp(eta)
+        return _from_failure(-rate, -rate, success)
+    if term == LikelihoodTerm.LOG_COMPLEMENT:  # log(1 - p) = eta
+        return _from_failure(min(eta, -TINY), 1.0, success)
+    return math.nan, math.nan
+
+
+@kernel(error_model="numpy")
+def binomial(data: Any, eta: np.ndarray, d_eta: np.ndarray) -> float:
+    """Return ``sum(w * (y * log(p) + (trials - y) * log(1 - p)))``."""
+    y, weights, trials = floats(data.y), floats(data.weights), floats(data.trials)
+    total = 0.0
+    for i in range(len(eta)):
+        d_eta[i] = 0.0
+        for count, success in ((y[i], True), (trials[i] - y[i], False)):
+            if count > 0:
+                value, slope = _outcome(data.term, eta[i], success)
+                total += weights[i] * count * value
+                d_eta[i] += weights[i] * count * slope
+    return total
+
+
+@kernel(error_model="numpy")
+def cox(data: Any, eta: np.ndarray, d_eta: np.ndarray) -> float:
+    """Return ``sum(w * status * eta) - sum(count * log(at_risk - fraction * failing))``.
+
+    The second sum is over the factors. ``at_risk`` adds up ``w * exp(eta)`` over the rows that last
+    until a factor's time, and ``failing`` over those with an event then. Times run from the latest.
+    See docs/mathematics.md, "The partial likelihood".
+    """
+    status, weights, group = floats(data.y), floats(data.weights), integers(data.risks.group)
+    time, counts = integers(data.risks.time), floats(data.risks.counts)
+    fraction = floats(data.risks.fraction)
+    rows, largest, total = len(eta), eta.max(), 0.0
+    risk, at_risk, failing = np.empty(rows), np.zeros(rows), np.zeros(rows)
+    for i in range(rows):
+        total += weights[i] * status[i] * (eta[i] - largest)
+        risk[i] = weights[i] * math.exp(eta[i] - largest)
+        at_risk[group[i]] += risk[i]
+        failing[group[i]] += status[i] * risk[i]
+    for t in range(1, rows):
+        at_risk[t] += at_risk[t - 1]
+
+    # The gradient in at_risk is minus the hazard, and that in failing is the relief.
+    hazard, relief = np.zeros(rows), np.zeros(rows)
+    for factor in range(len(time)):
+        t = time[factor]
+        denominator = at_risk[t] - fraction[factor] * failing[t]
+        total -= counts[factor] * math.log(denominator)
+        hazard[t] += counts[factor] / denominator
+        relief[t] += counts[factor] * fraction[factor] / denominator
+    for t in range(rows - 2, -1, -1):
+        hazard[t] += hazard[t + 1]
+    for i in range(rows):
+        expected = risk[i] * (hazard[group[i]] - status[i] * relief[group[i]])
+        d_eta[i] = weights[i] * status[i] - expected
+    return total
+
+
+@kernel(error_model="numpy")
+def log_likelihood(
+    data: Any, eta: np.ndarray, sigma: float, d_eta: np.ndarray
+) -> tuple[float, float]:
+    """Return the family's term and its slope in log sigma. One that is not listed gives NaN."""
+    if data.term == LikelihoodTerm.GAUSSIAN:
+        return gaussian(data, eta, sigma, d_eta)
+    if data.term == LikelihoodTerm.POISSON:
+        return poisson(data, eta, d_eta), 0.0
+    if data.term == LikelihoodTerm.QUANTILE:
+        return quantile(data, eta, d_eta), 0.0
+    if data.term == LikelihoodTerm.COX:
+        return cox(data, eta, d_eta), 0.0
+    return binomial(data, eta, d_eta), 0.0
