@@ -63,6 +63,7 @@ class Approximation:
     def __init__(self, hyper: Hyperpriors, shrinkage: Shrinkage, rules: ConstraintSet) -> None:
         self.hyper = hyper
         self.shrinkage = shrinkage
+        self.rules = rules
         self.size = rules.size
         self.problem = _working_problem(hyper)
         self.finder = ModeFinder(self.problem)
@@ -182,8 +183,21 @@ class Approximation:
         return total - 1 if self.size < self.problem.size else total
 
     @cached_property
+    def _stand_in_mean(self) -> np.ndarray:
+        """The prior's mean, with the pilot's value for unpenalised coefficients that no rule holds.
+
+        At a tiny scale even a vague stand-in counts. Centred far from the data, it would then drag
+        those coefficients away, and the sampler would diverge.
+        """
+        if self.hyper.pilot is None:
+            return self.location
+        pilot = self.problem.scaling.to_user(self.hyper.pilot)[: self.size]
+        held = self.problem.penalised[: self.size] | self.rules.involved
+        return np.where(held, self.location, pilot)
+
+    @cached_property
     def _centre(self) -> np.ndarray:
-        return self.chart.inverse @ (self.location - self.chart.origin)
+        return self.chart.inverse @ (self._stand_in_mean - self.chart.origin)
 
     @cached_property
     def _stand_in_sd(self) -> np.ndarray:
@@ -237,7 +251,7 @@ class Approximation:
         data_rows, data_targets = self._data_rows()
         prior_rows, prior_targets = self._unpenalised_rows()
         rows, targets = np.r_[data_rows, prior_rows], np.r_[data_targets, prior_targets]
-        gap = (chart.point(self._centre) - self.location) / self._stand_in_sd
+        gap = (chart.point(self._centre) - self._stand_in_mean) / self._stand_in_sd
         penalised = chart.projected_dimension(self.problem.penalised[: self.size])
         return whitening.LinearModel(
             chart.pull(rows),

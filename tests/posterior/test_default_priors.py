@@ -72,6 +72,13 @@ def test_a_quadratic_in_calendar_years_in_other_families(family, unpenalized):
     assert abs(draws.mean() - right.params[1]) < right.bse[1]
 
 
+def test_unpenalised_coefficients_far_from_zero_do_not_trap_a_tiny_strength():
+    y = np.random.default_rng(0).poisson(np.exp(0.06 * (YEAR - 2010) ** 2 - 2))
+    reg = arrays(np.c_[YEAR, YEAR**2, CURVE["z"]], y, family="poisson", unpenalized=[0, 1])
+    idata = reg.sample(10_000, random_seed=0, quiet=True, log_likelihood=False)
+    assert idata.posterior["strength"].min() < 1e-3 and not idata.sample_stats["diverging"].any()
+
+
 def test_many_small_coefficients_do_not_outvote_a_clear_curve():
     X = np.c_[YEAR, YEAR**2, noise(200, 40, seed=3)]
     assert sample(arrays(X, CURVE["y"]))["sigma"].mean() < 1.2
