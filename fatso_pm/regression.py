@@ -317,13 +317,13 @@ class Regression:
         return choice.as_fit(problem)
 
     def _approximate_fit(self) -> Fit:
-        problem = self._checked_problem()
-        finder = approximate_finder(problem)
         if not self.prior.learned:
-            return find_mode(finder).as_fit(problem, approximate=True)
+            problem = self._checked_problem()
+            return find_mode(approximate_finder(problem)).as_fit(problem, approximate=True)
         exact = self._fit
-        choice = Choice(finder.at(exact.prior), exact.prior, exact.tuning, exact.search)
-        return choice.as_fit(problem, approximate=True)
+        mode = approximate_finder(exact.problem).at(exact.prior)
+        choice = Choice(mode, exact.prior, exact.tuning, exact.search)
+        return choice.as_fit(exact.problem, approximate=True)
 
     def _own_fit(self, fit: Any) -> Fit:
         """Return a fit that the user passed, if it belongs to these data."""

@@ -253,7 +253,7 @@ class Family(metaclass=ABCMeta):
         return False
 
     def score(self, eta: np.ndarray, response: Response) -> float:
-        """Return what cross-validation adds up. It must compare values of the `parameter` too."""
+        """Return what cross-validation adds up over the held-out rows."""
         return self.deviance(eta, response)
 
     def criterion_fit(self, loss: np.ndarray, n: float, sigma: float | None) -> np.ndarray:

@@ -1,13 +1,16 @@
 """Score priors by cross-validation, or their modes by an information criterion."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from fatso_pm.errors import ConvergenceError, InfeasibleError, NoModeError
+from fatso_pm.families.response import Response
 from fatso_pm.observations import Observations
 from fatso_pm.priors import Prior
 from fatso_pm.problem import Problem
@@ -66,6 +69,33 @@ def _with_a_mode(problem: Problem, prior: Prior, fold: Fold) -> tuple[Fold, Mode
     return None
 
 
+def _linear_predictor(mode: Mode, X: Any, response: Response) -> np.ndarray:
+    """Return a fold's fit at other rows, from the user's columns ``X``."""
+    problem = mode.problem
+    b = problem.scaling.to_user(mode.solution.x)
+    eta = X @ b[: problem.p] + b[problem.p :].sum() + response.offset
+    ceiling = problem.family.ceiling
+    return eta if ceiling is None else np.minimum(eta, ceiling - INSIDE_CEILING)
+
+
+def out_of_fold(
+    problem: Problem, prior: Prior, folds: Sequence[Fold]
+) -> tuple[np.ndarray, Response]:
+    """Return each held-out observation's linear predictor under one prior, and its response."""
+    etas, responses = [], []
+    for fold in folds:
+        if (found := _with_a_mode(problem, prior, fold)) is None:
+            continue
+        (_, (rows, response), repeats), finder = found
+        with suppress(*UNVERIFIED):
+            mode = finder.at(rescaled(prior, finder.problem.n / problem.n))
+            etas.append(_linear_predictor(mode, problem.matrix.raw(rows), response))
+            responses.append(replace(response, weights=repeats * response.weights))
+    if not etas:
+        raise ConvergenceError(f"No fold has a verified mode under {prior}.")
+    return np.concatenate(etas), reduce(Response.join, responses)
+
+
 def _held_out(
     problem: Problem, strongest: Prior, priors: Sequence[Prior], fold: Fold
 ) -> tuple[np.ndarray, float]:
@@ -84,11 +114,7 @@ def _held_out(
                 mode.checked()
         except UNVERIFIED:
             continue
-        b = finder.problem.scaling.to_user(mode.solution.x)
-        eta = X @ b[: problem.p] + b[problem.p :].sum() + response.offset
-        if family.ceiling is not None:
-            eta = np.minimum(eta, family.ceiling - INSIDE_CEILING)
-        scores[i] = mode.problem.family.score(eta, response)
+        scores[i] = family.score(_linear_predictor(mode, X, response), response)
         if family.compares_rows:
             scores[i] -= 2 * mode.loss
     mass = float(test.response.mass.sum())
@@ -152,9 +178,7 @@ def _generalised_cross_validation(
     modes: Sequence[Mode], df: np.ndarray, observations: Observations, n: float
 ) -> np.ndarray:
     """Return ``mean deviance / (1 - df / n)**2``."""
-    # Deviances compare only at one value of a family's parameter. AIC says which.
-    best = int(np.argmin([mode.loss for mode in modes] + df))
-    family = modes[best].problem.family
+    family = modes[0].problem.family
     rows, single = observations.whole
     deviances = np.array([family.deviance(mode.eta[rows], single) for mode in modes])
     mean = (deviances + observations.hidden_deviance) / n

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from fatso_pm.results.fit import Evidence, Fit, Search
 from fatso_pm.results.optimum import Optimum
 from fatso_pm.solvers.modes import Mode, ModeFinder
 from fatso_pm.tuning.folds import Fold, leave_one_out, read_folds
-from fatso_pm.tuning.scores import CrossValidation, criterion
+from fatso_pm.tuning.scores import CrossValidation, criterion, out_of_fold
 from fatso_pm.tuning.strength import (
     MOST_DECADES,
     STRIDE,
@@ -41,6 +42,8 @@ DEFAULT_FOLDS = 5
 # one observation's deviance, or a score that falls towards k = 0 would draw the grid out for ever.
 ROUNDING = 1e-12
 NEGLIGIBLE = 1e-3
+# A joint mode has jumped if it changes the data's weight against the prior by this factor.
+JUMP = 1.5
 
 
 class Settings(NamedTuple):
@@ -57,12 +60,16 @@ class Settings(NamedTuple):
 
 
 class Choice(NamedTuple):
-    """A mode and its prior, with the scores and the search that chose it, if it was tuned."""
+    """A mode and its prior, with the scores and the search that chose it, if it was tuned.
+
+    ``held`` is the value of the family's unknown parameter, if the mode is not joint in it.
+    """
 
     mode: Mode
     prior: Prior
     table: pd.DataFrame | None = None
     search: Search | None = None
+    held: float | None = None
 
     def as_fit(self, problem: Problem, approximate: bool = False) -> Fit:
         """Return the record that users get."""
@@ -71,6 +78,8 @@ class Choice(NamedTuple):
             chosen_by = METHODS[self.search.method]
             if self.search.rule == "1se":
                 chosen_by += " with the one-standard-error rule"
+        if self.held is not None:
+            problem = problem.at_parameter(self.held)
         optimum = Optimum.of(problem, self.prior, self.mode)
         return Fit(optimum, Evidence.of(self.mode), chosen_by, self.table, approximate, self.search)
 
@@ -78,6 +87,10 @@ class Choice(NamedTuple):
 def default_settings(problem: Problem) -> Settings:
     """Say how a strength that was left out is learned. An estimate has no rows to hold out."""
     return Settings("aic") if problem.rows is None else Settings(folds=None)
+
+
+def _default_folds(observations: Observations) -> int:
+    return max(2, min(DEFAULT_FOLDS, observations.size))
 
 
 def grid(finder: ModeFinder, over: str, values: Any) -> np.ndarray:
@@ -260,6 +273,43 @@ class _Search:
         return 0
 
 
+def _information(mode: Mode) -> float:
+    return float(mode.problem.family.curvatures(mode.eta, mode.problem.response).sum())
+
+
+def _search_holding_parameter(
+    finder: ModeFinder,
+    settings: Settings,
+    observations: Observations | None,
+    folds: Sequence[Fold] | None,
+) -> Choice:
+    """Search with the family's unknown parameter held at its estimate from held-out rows.
+
+    Modes that are joint in it can jump from nearly empty to nearly exact as ``k`` falls, past all
+    the fits worth having. See docs/mathematics.md, "A family's own parameter".
+    """
+    problem, parameter = finder.problem, finder.problem.family.unknown_parameter
+    assert parameter is not None
+    own_folds = folds
+    if own_folds is None:
+        assert observations is not None
+        own_folds = read_folds(
+            problem, observations, _default_folds(observations), settings.random_seed
+        )
+    # The finder's own loss has the parameter at its estimate without predictors.
+    rough = ModeFinder(replace(problem, family=finder.loss.problem.family))
+    first = Settings(n_jobs=settings.n_jobs, progressbar=settings.progressbar)
+    prior = search(rough, first, observations, own_folds).prior
+    estimate = problem.family.estimate(*out_of_fold(rough.problem, prior, own_folds))
+    held = min(estimate, parameter.highest)
+    choice = search(ModeFinder(problem.at_parameter(held)), settings, observations, folds)
+    with suppress(ConvergenceError, NoModeError):
+        joint = finder.at(choice.prior)
+        if 1 / JUMP < _information(joint) / _information(choice.mode) < JUMP:
+            return choice._replace(mode=joint)
+    return choice._replace(held=held)
+
+
 def search(
     finder: ModeFinder,
     settings: Settings,
@@ -267,6 +317,8 @@ def search(
     folds: Sequence[Fold] | None,
 ) -> Choice:
     """Return the best mode on these folds, or without any by the criterion of the settings."""
+    if finder.problem.family.unknown_parameter:
+        return _search_holding_parameter(finder, settings, observations, folds)
     over, prior = settings.over, finder.problem.prior
     if over == "k":
         finder = finder.under(prior.at("k", 1.0))
@@ -309,7 +361,7 @@ def tune(finder: ModeFinder, settings: Settings) -> Choice:
         folds = leave_one_out(observations, settings.random_seed)
     elif method in ("cv", "loo"):
         if settings.folds is None:
-            settings = settings._replace(folds=max(2, min(DEFAULT_FOLDS, observations.size)))
+            settings = settings._replace(folds=_default_folds(observations))
         folds = read_folds(problem, observations, settings.folds, settings.random_seed)
     return search(finder, settings, observations, folds)
 

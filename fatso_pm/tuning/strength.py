@@ -107,8 +107,9 @@ def is_scale_free(problem: Problem) -> bool:
     return problem.family.in_response_units and problem.sigma is None
 
 
-def _misfit(mode: Mode) -> float:
-    return mode.problem.family.score(mode.eta, mode.problem.response)
+def _deviance(finder: ModeFinder, mode: Mode) -> float:
+    # The finder's loss holds any parameter of the family at one value, so that deviances compare.
+    return finder.loss.problem.family.deviance(mode.eta, finder.problem.response)
 
 
 def _decades_to_go(finder: ModeFinder, strongest: Mode, top: float, wide: bool) -> float:
@@ -117,7 +118,7 @@ def _decades_to_go(finder: ModeFinder, strongest: Mode, top: float, wide: bool) 
     The fit can rest for decades and then improve again, as it does when columns are nearly
     collinear or the penalty's parts are in different units. So the search goes to the far end.
     """
-    problem, first = finder.problem, _misfit(strongest)
+    problem, first = finder.problem, _deviance(finder, strongest)
     enough = first * (WIDE_UNEXPLAINED if wide else ROUNDING)
     scale_free = is_scale_free(problem)
     if not scale_free:
@@ -129,7 +130,7 @@ def _decades_to_go(finder: ModeFinder, strongest: Mode, top: float, wide: bool) 
             mode = finder.solve(top * 10.0**-decades, mode)
         except ConvergenceError:
             break
-        deviances.append(_misfit(mode))
+        deviances.append(_deviance(finder, mode))
         if deviances[-1] <= enough:
             break
     if not deviances:
