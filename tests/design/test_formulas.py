@@ -289,7 +289,7 @@ def test_what_is_not_supported_says_so(formula, message):
 
 
 @pytest.mark.parametrize(
-    "family", ["negative_binomial", "nbinomial", "multinomial", "quasipoisson", "gamma", "ordinal"]
+    "family", ["beta", "nbinomial", "multinomial", "quasipoisson", "gamma", "ordinal"]
 )
 def test_an_unsupported_family_is_not_taken_for_a_slip(family):
     with pytest.raises(ValueError, match="has no family.*model of your own"):
