@@ -114,7 +114,7 @@ class GivenPriors:
         return newton.minimise(solver, value, model, k, x, loss.nears_pole)
 
     def _descend(self, solver: Solver, k: float, x: np.ndarray) -> Solution:
-        """Alternate between the coefficients and the variance, each step lowering the objective."""
+        """Alternate between the mode at a variance and the variance ``RSS / n`` of that mode."""
         for _ in range(MOST_ROUNDS):
             weight = self.weight(x)
             solution = self._at_weight(solver, k, x, weight)
@@ -140,7 +140,7 @@ class GivenPriors:
         return newton.minimise(solver, value, model, k, x, loss.nears_pole).x
 
     def objective(self, solver: Solver, k: float, x: np.ndarray) -> float:
-        """Return minus the log posterior, with an unknown variance at its best."""
+        """Return minus the log posterior at ``k``, minimised over an unknown variance."""
         fit = self.loss.minimised(x) + k * solver.penalty.value(x)
         if self.problem.cost_weight is None:
             return self.problem.n / 2 * np.log(fit + np.finfo(float).tiny) + self.value(x)

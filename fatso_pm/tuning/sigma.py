@@ -4,6 +4,7 @@ import numpy as np
 from scipy.optimize import brentq
 
 from fatso_pm.errors import NoModeError
+from fatso_pm.solvers.given import GivenPriors
 from fatso_pm.solvers.modes import Mode, ModeFinder
 
 # Multiples of a reference strength: one that leaves nothing to fit, and ever weaker ones.
@@ -47,6 +48,9 @@ def joint_mode(finder: ModeFinder, lam: float, reference: float) -> Mode:
     for i in np.flatnonzero(rising[1:] & ~rising[:-1]):
         log_variance = brentq(excess, grid[i + 1], grid[i], xtol=TOLERANCE)
         mode = finder.solve(lam * np.exp(log_variance), latest)
-        if (objective := n * log_variance / 2 + lam * mode.penalty) < lowest:
+        objective = n * log_variance / 2 + lam * mode.penalty
+        if problem.costs:
+            objective += GivenPriors(finder.loss).value(mode.solution.x)
+        if objective < lowest:
             best, lowest = mode, objective
     return best

@@ -173,6 +173,21 @@ def test_any_prior_gives_the_mode_that_is_joint_in_sigma(dist, same):
     assert fit.sigma == pytest.approx(np.sqrt(np.mean((Y - fit.predict()) ** 2)))
 
 
+@pytest.mark.parametrize("lam", [20, 25, 30, 40])
+def test_a_given_prior_counts_in_the_choice_among_modes_that_are_joint_in_sigma(lam):
+    x, other, error = noise(3, 20)
+    X, y = np.c_[x, x + 0.3 * other], 2 * x + 0.05 * error
+
+    def objective(b):
+        penalty = lam * abs(b[0]) * x.std() + ((b[1] - 0.1) / 0.3) ** 2 / 2
+        return 10 * np.log(np.var(y - X @ b)) + penalty
+
+    options = {"unpenalized": "x1", "other_priors": {"x1": pm.Normal.dist(0.1, 0.3)}}
+    fit = arrays(X, y, prior=priors.lasso(lam=lam), **options).find_map()
+    rivals = [optimize.minimize(objective, b, method="Nelder-Mead").fun for b in ([2, 0], [0, 2])]
+    assert objective(fit.coef.to_numpy()) <= min(rivals) + 1e-9
+
+
 def test_given_priors_with_rules_a_penalty_and_separated_data():
     y = X[:, 0] > 0
     given = {"x0": pm.Normal.dist(0, 2), "x3": pm.Laplace.dist(0, 0.05)}
