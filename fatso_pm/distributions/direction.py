@@ -1,6 +1,6 @@
 """The one random Op behind every FATSO draw: a direction of norm 1.
 
-See docs/mathematics.md, "FATSO is a squared norm".
+See docs/mathematics.md, "The normaliser and exact draws".
 """
 
 from typing import Any, override

@@ -110,20 +110,20 @@ class _ConditionalMap:
 
 
 class _IntervalMap:
-    """``softplus(a) - softplus(a - length)`` of each slack ``a``: the identity far from both ends.
+    """``softplus(a) - softplus(a - width)`` of each slack ``a``: the identity far from both ends.
 
-    Slacks and lengths are in units of the softness. A slack is measured from the lower end, or
+    Slacks and widths are in units of the softness. A slack is measured from the lower end, or
     from the upper end if that is the only one. See docs/mathematics.md, "Intervals".
     """
 
     def __init__(self, wall: Intervals, softness: Any) -> None:
         has_lower = np.isfinite(wall.lower)
-        length = wall.upper - wall.lower
+        width = wall.upper - wall.lower
         self.edge = constant(np.where(has_lower, wall.lower, wall.upper))
         self.unit = constant(np.where(has_lower, 1.0, -1.0)) * softness
-        self.two_sided = np.isfinite(length).any()
+        self.two_sided = np.isfinite(width).any()
         if self.two_sided:
-            self.length = constant(np.where(np.isfinite(length), length, _ENDLESS)) / softness
+            self.width = constant(np.where(np.isfinite(width), width, _ENDLESS)) / softness
             self.ends = constant(wall.lower), constant(wall.upper)
 
     def apply(self, y: Any) -> tuple[Any, Any]:
@@ -133,13 +133,13 @@ class _IntervalMap:
         x = pt.switch(a > 0, y + self.unit * near_push, self.edge + self.unit * pt.softplus(a))
         if not self.two_sided:
             return x, -near_push.sum(-1)
-        far_push = pt.softplus(a - self.length)
-        log_det = pt.log1mexp(-self.length) - near_push - far_push
+        far_push = pt.softplus(a - self.width)
+        log_det = pt.log1mexp(-self.width) - near_push - far_push
         return pt.clip(x - self.unit * far_push, *self.ends), log_det.sum(-1)
 
     def undo(self, x: Any) -> Any:
         slack = (x - self.edge) / self.unit
-        far_shift = pt.log1mexp(slack - self.length) if self.two_sided else 0
+        far_shift = pt.log1mexp(slack - self.width) if self.two_sided else 0
         return x + self.unit * (pt.log1mexp(-slack) - far_shift)
 
 
@@ -177,9 +177,9 @@ class _AdaptiveProjectionMap:
         whitened = rows * pt.sqrt(variances)
         row_sd = pt.sqrt((whitened**2).sum(-1))
         self.whitened = whitened / row_sd[:, None]
-        self.softness = wall.sharpness**0.5 * row_sd
+        self.softness = wall.softness_factor**0.5 * row_sd
         # How far a unit push of each row moves the point along each of the wall's directions.
-        self.moves = wall.sharpness**0.5 * rows * variances / row_sd[:, None]
+        self.moves = wall.softness_factor**0.5 * rows * variances / row_sd[:, None]
 
     def _slack(self, y: Any) -> Any:
         return (constant(self.wall.h) - dot(self.wall.G, y)) / self.softness

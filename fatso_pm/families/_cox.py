@@ -104,8 +104,8 @@ class _Risks:
         at_risk, failing = self.sums(np.ones((len(eta), 1)))
         self.totals = at_risk[sets.time, 0] - sets.fraction * failing[sets.time, 0]
         increments = self.by_time(1 / self.totals)
-        relief = self.by_time(sets.fraction / self.totals)
-        self.hazard = self.to_rows(increments, relief)[:, 0]
+        tie_correction = self.by_time(sets.fraction / self.totals)
+        self.hazard = self.to_rows(increments, tie_correction)[:, 0]
 
     def sums(self, V: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Sum risk times ``V`` over those at risk, and over those who fail, at each time."""

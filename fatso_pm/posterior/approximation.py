@@ -33,7 +33,7 @@ ROUNDS = 3  # of a new expansion and a new strength, where each depends on the o
 
 
 def _working_problem(hyper: Hyperpriors) -> Problem:
-    """Return the problem whose loss, divided by the temperature, is the likelihood's.
+    """Return the problem whose loss, divided by the mean working scale, is the likelihood's.
 
     A family's unknown parameter is held at its estimate from the pilot fit.
     """
@@ -43,7 +43,7 @@ def _working_problem(hyper: Hyperpriors) -> Problem:
         problem = problem.at_parameter(problem.family.estimate(problem.eta(x), response))
     if hyper.working_scales is None:
         return problem
-    weights = response.weights * hyper.temperature / hyper.working_scales
+    weights = response.weights * hyper.mean_working_scale / hyper.working_scales
     return replace(problem, response=replace(response, weights=weights))
 
 
@@ -161,7 +161,7 @@ class Approximation:
         for _ in range(ROUNDS if problem.prior.learned and not is_exact else 1):
             if not is_exact:
                 self.x = self._ridge_mode()
-            self.expansion: Expansion = expand(problem, self.x, hyper.temperature * scales)
+            self.expansion: Expansion = expand(problem, self.x, hyper.mean_working_scale * scales)
             if self.expansion.reduced and whitening.can_whiten(self.chart) and self.chart.dimension:
                 model = self._linear_model()
                 ratio, self.sigma = whitening.typical_values(
@@ -172,7 +172,7 @@ class Approximation:
 
     def _ridge_mode(self) -> np.ndarray:
         precision = self.problem.scaling.sizes_from_user(self.prior_sd) ** -2
-        return ridge_mode(self.finder, precision * self.hyper.temperature * self.sigma**2)
+        return ridge_mode(self.finder, precision * self.hyper.mean_working_scale * self.sigma**2)
 
     # The Gaussian model, in the chart's coordinates
 

@@ -117,7 +117,7 @@ def _adaptive(placement: Placement) -> AdaptiveWalls:
         h=wall.h,
         rows=wall.G @ wall.directions,
         directions=linear_map(wall.directions),
-        softness=wall.sharpness**0.5,
+        softness=wall.softness_factor**0.5,
     )
 
 

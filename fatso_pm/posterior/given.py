@@ -26,7 +26,7 @@ def supports(problem: Problem, given: dict[int, Any]) -> ConstraintSet:
 def with_given_priors(hyper: Hyperpriors) -> Problem:
     """Return the problem with its given priors' supports as rules, and their costs."""
     problem = hyper.problem
-    weight: float | None = hyper.temperature
+    weight: float | None = hyper.mean_working_scale
     if problem.family.has_sigma:
         weight = None if problem.sigma is None else problem.sigma**2
     rules = problem.rules & supports(problem, hyper.coefficients)

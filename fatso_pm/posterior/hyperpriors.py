@@ -95,7 +95,7 @@ class Hyperpriors:
         return problem.family.working_scales(problem.matrix, problem.response, eta_at_mode)
 
     @cached_property
-    def temperature(self) -> float:
+    def mean_working_scale(self) -> float:
         """The one scale that stands for all rows, and divides the penalty: their harmonic mean."""
         if self.working_scales is None:
             return 1.0

@@ -39,7 +39,7 @@ class Posterior:
             require_point(rules)
         require_chartable(self.rules)
         self._require_proper()
-        self.shrinkage = Shrinkage(problem, hyper.temperature)
+        self.shrinkage = Shrinkage(problem, hyper.mean_working_scale)
         self.approximation = Approximation(hyper, self.shrinkage, self.rules)
 
     def _check_arguments(self) -> None:

@@ -59,7 +59,7 @@ def _describe(posterior: Posterior, idata: xr.DataTree, obstacle: str | None) ->
     if obstacle is not None:
         attrs["not_compiled_because"] = obstacle
     if not problem.family.has_sigma:
-        attrs["working_scale"] = hyper.temperature
+        attrs["working_scale"] = hyper.mean_working_scale
     if hyper.working_scales is not None:
         stored = idata["constant_data"].to_dataset() if "constant_data" in idata else xr.Dataset()
         scales = xr.DataArray(hyper.working_scales, {"obs": problem.row_numbers})

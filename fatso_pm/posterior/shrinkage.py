@@ -22,10 +22,10 @@ def as_density(prior: Prior) -> Prior:
 
 @dataclass(frozen=True)
 class Shrinkage:
-    """The prior on its own scale. ``temperature`` divides the penalty as it divides the loss."""
+    """The prior on its own scale. ``mean_working_scale`` divides both penalty and loss."""
 
     problem: Problem
-    temperature: float
+    mean_working_scale: float
 
     @cached_property
     def p(self) -> int:
@@ -46,10 +46,10 @@ class Shrinkage:
         """Return the scale of a strength that was given, for a number or a tensor ``sigma``."""
         prior = self.prior
         if prior.k:
-            return prior.scale_at(prior.k / self.temperature / sigma**2, self.p)
+            return prior.scale_at(prior.k / self.mean_working_scale / sigma**2, self.p)
         lam = prior.fixed_lam(self.p)
         assert lam is not None
-        return prior.scale_at(lam / self.temperature, self.p)
+        return prior.scale_at(lam / self.mean_working_scale, self.p)
 
     def dist(self, scale: Any) -> Any:
         """Return the PyMC distribution."""

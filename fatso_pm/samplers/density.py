@@ -123,13 +123,13 @@ def log_density(model: Any, theta: np.ndarray, d_theta: np.ndarray) -> tuple[flo
         squeeze_gradient(model.intervals, squeezed, d_y, d_variances)
     if model.adaptive.G.rows:
         project_adaptively_gradient(model.adaptive, variances, adapted, d_y, d_variances)
-    scale_share, sigma_share = whiten_gradient(
+    scale_by_whitening, sigma_by_whitening = whiten_gradient(
         model.whitening, z, scale_ratio, precision_ratio, whitened, d_y, d_variances, d_theta
     )
 
     # Back to the coordinates of the intercept, the scale and sigma.
-    d_log_scale += scale_share
-    d_log_sigma += sigma_share + scale_in_sigma * d_log_scale
+    d_log_scale += scale_by_whitening
+    d_log_sigma += sigma_by_whitening + scale_in_sigma * d_log_scale
     d_log_sigma += intercept_gradient(model.intercept, level, of_sigma.log_ratio, d_level, d_theta)
     half_normal_gradient(model.scale, of_scale, d_log_scale, d_theta)
     half_normal_gradient(model.sigma, of_sigma, d_log_sigma, d_theta)

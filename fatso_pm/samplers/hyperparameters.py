@@ -125,7 +125,7 @@ def intercept(settings: Any, theta: np.ndarray, log_sigma_ratio: float) -> tuple
 def intercept_gradient(
     settings: Any, value: float, log_sigma_ratio: float, d_value: float, d_theta: np.ndarray
 ) -> float:
-    """Write the gradient in the intercept's coordinate, and return its share in log sigma."""
+    """Write the gradient in the intercept's coordinate, and return what it adds in log sigma."""
     if settings.position == NOT_FREE:
         return 0.0
     d_value -= value / settings.prior_sd**2

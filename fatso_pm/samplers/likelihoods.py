@@ -191,18 +191,18 @@ def cox(data: Any, eta: np.ndarray, d_eta: np.ndarray) -> float:
     for t in range(1, rows):
         at_risk[t] += at_risk[t - 1]
 
-    # The gradient in at_risk is minus the hazard, and that in failing is the relief.
-    hazard, relief = np.zeros(rows), np.zeros(rows)
+    # The gradient in at_risk is minus the hazard, and that in failing is the tie correction.
+    hazard, tie_correction = np.zeros(rows), np.zeros(rows)
     for factor in range(len(time)):
         t = time[factor]
         denominator = at_risk[t] - fraction[factor] * failing[t]
         total -= counts[factor] * math.log(denominator)
         hazard[t] += counts[factor] / denominator
-        relief[t] += counts[factor] * fraction[factor] / denominator
+        tie_correction[t] += counts[factor] * fraction[factor] / denominator
     for t in range(rows - 2, -1, -1):
         hazard[t] += hazard[t + 1]
     for i in range(rows):
-        expected = risk[i] * (hazard[group[i]] - status[i] * relief[group[i]])
+        expected = risk[i] * (hazard[group[i]] - status[i] * tie_correction[group[i]])
         d_eta[i] = weights[i] * status[i] - expected
     return total
 

@@ -39,15 +39,15 @@ class Whitened(NamedTuple):
 
 @kernel(error_model="numpy")
 def whiten(settings: Any, z: np.ndarray, scale_ratio: float, precision_ratio: float) -> Whitened:
-    """Return ``y = centre + root @ u``, where ``u = s * (z + prior_mean) + axes.T @ moves``.
+    """Return ``y = centre + root @ u``, where ``u = r * (z + prior_mean) + axes.T @ moves``.
 
-    Write ``s`` for the scale's ratio and ``g`` for the precision's. On each axis,
+    Write ``r`` for the scale's ratio and ``g`` for the precision's. On each axis,
 
-        variance = 1 / (g * precision + 1 / s**2)
-        data_mean = g * variance * (shift - s * precision * prior_mean_along)
-        move = (sqrt(variance) - s) * along + data_mean
+        variance = 1 / (g * precision + 1 / r**2)
+        data_mean = g * variance * (shift - r * precision * prior_mean_along)
+        move = (sqrt(variance) - r) * along + data_mean
 
-    So ``u`` has that variance along each axis, and the prior's ``s**2`` where the data say nothing.
+    So ``u`` has that variance along each axis, and the prior's ``r**2`` where the data say nothing.
     """
     precision, shift = floats(settings.precision), floats(settings.shift)
     prior_mean_along = floats(settings.prior_mean_along)
@@ -82,10 +82,10 @@ def whiten_gradient(
     d_variances: np.ndarray,
     d_z: np.ndarray,
 ) -> tuple[float, float]:
-    """Write the gradient in ``z``, and return the shares in log scale and log sigma.
+    """Write the gradient in ``z``, and return what this step adds in log scale and log sigma.
 
     The log Jacobian's own gradient is included. In the notation of `whiten`, ``g = 1 / sigma**2``
-    in ratios, so ``log(variance)`` has the slope ``2 * variance / s**2`` in log scale and
+    in ratios, so ``log(variance)`` has the slope ``2 * variance / r**2`` in log scale and
     ``2 * variance * g * precision`` in log sigma.
     """
     precision, shift = floats(settings.precision), floats(settings.shift)
@@ -95,7 +95,7 @@ def whiten_gradient(
     add_transposed(d_u, 1.0, settings.root, d_y)
     d_moves = times(settings.axes, d_u)
 
-    # Through s * (z + prior_mean), and through the directions that have no axis.
+    # Through r * (z + prior_mean), and through the directions that have no axis.
     d_log_scale = scale_ratio * (dot(d_u, z, dimension) + dot(d_u, prior_mean, dimension))
     d_log_scale += dimension - n_axes + 2 * scale_ratio**2 * d_variances[n_axes]
     d_log_sigma = 0.0
@@ -109,7 +109,7 @@ def whiten_gradient(
         d_log_variance = variance * d_variances[i] + d_moves[i] * (sd * along / 2 + data_mean) + 0.5
         d_log_scale += d_log_variance * 2 * variance / scale_ratio**2
         d_log_sigma += d_log_variance * 2 * variance * precision_ratio * precision[i]
-        # Through s and g where the move names them.
+        # Through r and g where the move names them.
         d_log_scale -= d_moves[i] * (scale_ratio * along + from_prior)
         d_log_sigma -= d_moves[i] * 2 * data_mean
         d_along[i] = d_moves[i] * (sd - scale_ratio)

@@ -1,7 +1,7 @@
 """Search for a direction that the rules leave open and along which the loss does not rise.
 
 That is a direction of recession, found by cutting planes: a linear program proposes a direction,
-and each `Objection` answers with rows that it breaks.
+and each `SeparationOracle` answers with rows that it breaks.
 
 See docs/mathematics.md, "Separated data".
 """
@@ -42,7 +42,7 @@ OFF_ORIGIN = 0.5
 DISTANCES = 10.0 ** np.arange(7)
 
 # Given a direction, return rows ``a`` for which it breaks ``a @ direction <= 0``.
-Objection = Callable[[np.ndarray], np.ndarray]
+SeparationOracle = Callable[[np.ndarray], np.ndarray]
 
 
 def free_basis(moving: np.ndarray, equalities: list[sparse.csr_array]) -> sparse.csr_array:
@@ -68,7 +68,7 @@ def split_null(gram: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return axes[:, null], axes[:, ~null] / np.sqrt(values[~null])
 
 
-def unseen_space(
+def null_space(
     margins: Margins, basis: sparse.csr_array, counted: np.ndarray | bool = True
 ) -> np.ndarray:
     """Span the part of a basis's space along which no ``counted`` margin changes."""
@@ -93,20 +93,20 @@ def _worst(rates: np.ndarray) -> np.ndarray:
     return broken[np.argsort(-rates[broken])[:ROWS_PER_ROUND]]
 
 
-def breaks_rows(A: sparse.csr_array) -> Objection:
+def breaks_rows(A: sparse.csr_array) -> SeparationOracle:
     """Object to directions along which some of ``A @ x`` rises."""
     A = unit_rows(A, np.zeros(A.shape[0]))[0]
     return lambda direction: A[_worst(A @ direction)].toarray()
 
 
-def lowers_margins(margins: Margins) -> Objection:
+def lowers_margins(margins: Margins) -> SeparationOracle:
     """Object to directions along which a margin falls."""
 
-    def objection(direction: np.ndarray) -> np.ndarray:
+    def oracle(direction: np.ndarray) -> np.ndarray:
         falls = np.where(margins.pinned, 0.0, -margins.along(direction))
         return -margins.rows(_worst(falls))
 
-    return objection
+    return oracle
 
 
 def _leaves_cone(rule: Semidefinite, direction: np.ndarray) -> np.ndarray:
@@ -131,7 +131,7 @@ def _leaves_function(rule: Nonlinear, inside: np.ndarray, direction: np.ndarray)
     return np.zeros((0, len(direction)))
 
 
-def leaves(rule: Curved, inside: np.ndarray) -> Objection:
+def leaves(rule: Curved, inside: np.ndarray) -> SeparationOracle:
     """Object to directions whose ray from the point ``inside`` leaves a curved rule."""
     assert not isinstance(rule, Ball)
     if isinstance(rule, Semidefinite):
@@ -139,8 +139,8 @@ def leaves(rule: Curved, inside: np.ndarray) -> Objection:
     return partial(_leaves_function, rule, inside)
 
 
-def open_direction(space: np.ndarray, objections: list[Objection]) -> np.ndarray | None:
-    """Return a direction in the span of ``space`` that meets no objection, if there is one.
+def open_direction(space: np.ndarray, oracles: list[SeparationOracle]) -> np.ndarray | None:
+    """Return a direction in the span of ``space`` that every oracle accepts, if there is one.
 
     Such directions form a cone. Unless that is the origin alone, a generic linear function or its
     negative is least on the surface of the unit cube. Rows join the program as they are broken.
@@ -156,7 +156,7 @@ def open_direction(space: np.ndarray, objections: list[Objection]) -> np.ndarray
             z = linear_program(cost, rows, np.zeros(m), np.zeros(m, bool), bounds=(-1, 1)).x
             if z is None or np.abs(z).max() < OFF_ORIGIN:
                 break
-            new = np.vstack([objection(space @ z) for objection in objections])
+            new = np.vstack([oracle(space @ z) for oracle in oracles])
             new = new / np.maximum(np.linalg.norm(new, axis=1, keepdims=True), TINY) @ space
             new = new[new @ z > SLACK]
             if not len(new):
@@ -193,15 +193,15 @@ class Rays:
         equalities = [rules.A[rules.equal]] if rules.equal.any() else []
         self.basis = free_basis(moving, [*equalities, *fixed])
 
-    def _objections(self) -> list[Objection]:
+    def _oracles(self) -> list[SeparationOracle]:
         rules = self.rules
         return [breaks_rows(rules.A), *(leaves(rule, self.inside) for rule in rules.curved)]
 
     def unseen(self, margins: Margins) -> np.ndarray | None:
         """Return a ray along which the likelihood is constant, if there is one."""
-        return open_direction(unseen_space(margins, self.basis), self._objections())
+        return open_direction(null_space(margins, self.basis), self._oracles())
 
     def separating(self, margins: Margins) -> np.ndarray | None:
         """Return a ray along which the likelihood does not fall, if there is one."""
-        space = unseen_space(margins, self.basis, margins.pinned)
-        return open_direction(space, [*self._objections(), lowers_margins(margins)])
+        space = null_space(margins, self.basis, margins.pinned)
+        return open_direction(space, [*self._oracles(), lowers_margins(margins)])

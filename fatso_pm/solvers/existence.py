@@ -19,9 +19,9 @@ from fatso_pm.solvers.directions import (
     Rays,
     breaks_rows,
     free_basis,
+    null_space,
     open_direction,
     split_null,
-    unseen_space,
     within,
 )
 from fatso_pm.solvers.faces import TIGHT
@@ -118,7 +118,7 @@ def require_no_escape(problem: Problem, solver: Solver, k: float, inside: np.nda
     _require_no_ray(Margins(problem), Rays(solver.rules, inside, *unpenalised(solver.penalty, k)))
 
 
-def _pressed(solution: Solution, scale: float) -> np.ndarray:
+def _strictly_active(solution: Solution, scale: float) -> np.ndarray:
     """Mark the program's rows that hold the solution with a force."""
     program = solution.program
     if program.separable:
@@ -143,7 +143,7 @@ def _flat_space(margins: Margins, basis: sparse.csr_array) -> np.ndarray:
     """Span the part of a basis's space along which the loss is constant."""
     problem = margins.problem
     if problem.family.ceiling is None or not basis.shape[1]:
-        return unseen_space(margins, basis)
+        return null_space(margins, basis)
     # Under a ceiling a row without events adds a linear term, so only their sum counts.
     linear = ~problem.family.events(problem.response)
     slope = problem.matrix.transpose_times(linear * margins.mass / problem.n) @ basis
@@ -157,9 +157,9 @@ def _require_unique(
     problem, program = loss.problem, solution.program
     rules, q = program.rules, problem.size
     moving, fixed = unpenalised(program.penalty, k)
-    pressed, linear = _pressed(solution, loss.sizes.gradient), slice(q, q + len(rules.b))
+    active, linear = _strictly_active(solution, loss.sizes.gradient), slice(q, q + len(rules.b))
     # Leaving a rule that presses would raise the objective. Other tight rules can be left.
-    held = rules.equal | pressed[linear]
+    held = rules.equal | active[linear]
     tight_rules = rules.A[solution.tight[linear] & ~held]
     fixed.append(rules.A[held])
     if solution.rule_curvature is not None:
@@ -170,7 +170,7 @@ def _require_unique(
     touching = []
     for row, ball in enumerate(rules.curved, linear.stop):
         assert isinstance(ball, Ball)
-        if pressed[row]:
+        if active[row]:
             moving[ball.columns] = False
         elif ball.margin(solution.x) < SPARE_SHARE * ball.radius:
             touching.append(ball)

@@ -60,25 +60,25 @@ def interpolated_rows(point: FacePoint, hinges: Hinges) -> float:
 
 
 def degrees_of_freedom(
-    point: FacePoint, penalty: Penalty, quadratic: Any, stiffness: np.ndarray | None = None
+    point: FacePoint, penalty: Penalty, quadratic: Any, hessian_root: np.ndarray | None = None
 ) -> float:
     """Return ``trace(inv(H + P) H)`` on the face, for the Hessians of the loss and of the rest.
 
-    ``stiffness`` is a root of the Hessian of the priors that the user gave.
+    ``hessian_root`` is a root of the Hessian of the priors that the user gave.
     """
     basis = _face_basis(point.program, point.x, point.tight)
     used = np.flatnonzero(np.diff(basis.indptr))
     if not len(used):
         return 0.0
     diagonal, vectors, core = penalty.hessian(point.x)
-    if point.program.separable and stiffness is None and len(used) > quadratic.gram_limit:
+    if point.program.separable and hessian_root is None and len(used) > quadratic.gram_limit:
         return _wide_freedom(quadratic, used, diagonal[used], vectors[used], core)
     vectors = basis.T @ vectors
     basis = basis[used]
     of_loss = basis.T @ quadratic.block(used, used) @ basis
     total = of_loss + (basis.T * diagonal[used]) @ basis + vectors @ core @ vectors.T
-    if stiffness is not None:
-        on_face = stiffness[:, used] @ basis
+    if hessian_root is not None:
+        on_face = hessian_root[:, used] @ basis
         total += on_face.T @ on_face
     if point.curvature is not None:
         total += basis.T @ point.curvature[np.ix_(used, used)] @ basis

@@ -78,7 +78,7 @@ class GivenPriors:
         pairs = zip(self.costs, self.rows @ x + self.shift, strict=True)
         return np.transpose([cost.derivatives(b) for cost, b in pairs])
 
-    def stiffness(self, x: np.ndarray) -> np.ndarray:
+    def hessian_root(self, x: np.ndarray) -> np.ndarray:
         """Return rows ``R`` such that the costs add ``R' R`` to the Hessian."""
         _, curvatures = self.derivatives(x)
         return self.rows * np.sqrt(self.weight(x) * curvatures)[:, None]

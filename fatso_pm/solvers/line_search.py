@@ -2,7 +2,7 @@
 
 Along a line the objective is convex. Its slope grows smoothly between the rows' corners and jumps
 at each, so the search visits them in order until the slope is no longer negative. Where many rows
-meet, made-up infinitesimal slacks order the ties (Wolfe's rule), so the method does not cycle.
+meet, made-up infinitesimal slacks order the ties (a perturbation), so the method does not cycle.
 
 See docs/mathematics.md, "The active-set method".
 """

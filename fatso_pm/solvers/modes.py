@@ -265,8 +265,8 @@ class ModeFinder:
         if self.loss.hinges is not None:
             return interpolated_rows(point, self.loss.hinges)
         penalty = self.problem.penalty.times(k if k < np.inf else 0.0)
-        stiffness = GivenPriors(self.loss).stiffness(point.x) if self.problem.costs else None
-        return degrees_of_freedom(point, penalty, self.loss.expansion(point.x), stiffness)
+        hessian_root = GivenPriors(self.loss).hessian_root(point.x) if self.problem.costs else None
+        return degrees_of_freedom(point, penalty, self.loss.expansion(point.x), hessian_root)
 
 
 def unpenalised_estimate(problem: Problem) -> Mode:

@@ -15,7 +15,7 @@ from scipy import special
 from fatso_pm.errors import ConvergenceError
 from fatso_pm.solvers import newton
 from fatso_pm.solvers.core import Solver
-from fatso_pm.solvers.directions import Rays, free_basis, unseen_space, within
+from fatso_pm.solvers.directions import Rays, free_basis, null_space, within
 from fatso_pm.solvers.existence import unpenalised
 from fatso_pm.solvers.losses import Loss
 from fatso_pm.solvers.margins import Margins
@@ -94,10 +94,10 @@ def finish(loss: Loss, solver: Solver, k: float, solution: Solution) -> Solution
     if not saturated.any():
         return solution
     basis = free_basis(moving, fixed)
-    n_unseen_by_all = unseen_space(margins, basis).shape[1]
+    nullity = null_space(margins, basis).shape[1]
     try:
         # Each stage settles the largest of the remaining losses, which then count as seen.
-        while (space := unseen_space(margins, basis, ~saturated)).shape[1] > n_unseen_by_all:
+        while (space := null_space(margins, basis, ~saturated)).shape[1] > nullity:
             if Rays(solver.rules, x, moving, fixed).separating(margins) is not None:
                 return solution  # there is no mode to reach, as `Mode.checked` will say
             stage = Solver(solver.rules & within(space, x), solver.penalty)

@@ -195,14 +195,14 @@ class AdaptivePolyhedron:
     """``G @ y <= h``, projected in the metric of a `Conditional` at the current hyperparameters.
 
     The covariance of ``y`` is ``directions @ diag(variances) @ directions.T``, with the variances
-    along the axes. Each row's squared softness is ``sharpness`` times its own variance.
+    along the axes. Each row's squared softness is ``softness_factor`` times its own variance.
     See docs/mathematics.md, "The adaptive projection".
     """
 
     G: np.ndarray
     h: np.ndarray
     directions: np.ndarray
-    sharpness: float
+    softness_factor: float
 
 
 @dataclass(frozen=True, eq=False)

@@ -47,7 +47,7 @@ APEX_TOLERANCE = 1e-6
 # Keeps 0 / 0 out of a ratio of precisions, and changes no precision that means anything.
 LEAST_PRECISION = 1e-300
 # However many faces there are, a wall's squared softness keeps this share of its row's variance.
-LEAST_SHARPNESS = 0.3
+LEAST_SOFTNESS_FACTOR = 0.3
 
 # A ridge on the log hyperparameters, too weak to matter unless the evidence is flat in one of them.
 LOG_RIDGE = 1e-6
@@ -155,7 +155,7 @@ class LinearModel:
         )
 
 
-class Whitened(NamedTuple):
+class TypicalPlacement(NamedTuple):
     """A placement, and the hyperparameters that it takes as typical."""
 
     placement: Placement
@@ -307,9 +307,9 @@ def _shared_variance_weights(
     return sparse.csr_array((nearness / variances @ variance_weights)[None])
 
 
-def _sharpness(dimensions: int, faces: int) -> float:
+def _softness_factor(dimensions: int, faces: int) -> float:
     """Return a factor on the squared softness. Many soft walls overlap and curve the density."""
-    return float(np.clip(dimensions / faces, LEAST_SHARPNESS, 1))
+    return float(np.clip(dimensions / faces, LEAST_SOFTNESS_FACTOR, 1))
 
 
 def _polyhedron(affine: Conditional, place: np.ndarray, G: np.ndarray, h: np.ndarray) -> Polyhedron:
@@ -318,7 +318,7 @@ def _polyhedron(affine: Conditional, place: np.ndarray, G: np.ndarray, h: np.nda
     directions = affine.colour(whitened.T)[place]
     wall = Polyhedron.under(place, G[:, place], h, whitened, directions)
     variance_weights = _shared_variance_weights(affine, G, h - G @ affine.mean)
-    return replace(wall, variance_weights=_sharpness(len(place), len(h)) * variance_weights)
+    return replace(wall, variance_weights=_softness_factor(len(place), len(h)) * variance_weights)
 
 
 def _intervals(chart: Chart, affine: Conditional, place: np.ndarray) -> list[Wall]:
@@ -413,7 +413,7 @@ def _adaptive_placement(
         prior_mean=S @ b,
     )
     G, h = _one_sided(G, lower, upper)
-    wall = AdaptivePolyhedron(G, h, affine.root @ axes, _sharpness(d, len(h)))
+    wall = AdaptivePolyhedron(G, h, affine.root @ axes, _softness_factor(d, len(h)))
     return Placement(chart, affine, [wall])
 
 
@@ -466,7 +466,7 @@ def place_whitened(
     revise: Callable[[float, float], tuple[float, float]],
     unpenalised: np.ndarray,
     can_interpolate: bool,
-) -> Whitened:
+) -> TypicalPlacement:
     """Place a transform with a full covariance, from the model restricted to the set.
 
     Parameters
@@ -501,7 +501,7 @@ def place_whitened(
     else:
         affine = _with_cone_in_prior(restricted.affine, chart, restricted.wall_rows)
         placement = _placement(chart, affine, restricted.bodies, unpenalised)
-    return Whitened(placement, scale_ratio, sigma)
+    return TypicalPlacement(placement, scale_ratio, sigma)
 
 
 def place_diagonal(

@@ -34,7 +34,7 @@ each_penalty = pytest.mark.parametrize("prior", [p for p in PRIORS if not p.is_f
 def shrinkage_of(prior):
     """Return the prior as the posterior has it, on four coefficients."""
     reg = fp.Regression.from_estimate(np.arange(1.0, 5.0), np.eye(4), prior=prior)
-    return Shrinkage(reg._hyperpriors.problem, temperature=1.0)
+    return Shrinkage(reg._hyperpriors.problem, mean_working_scale=1.0)
 
 
 def penalty_of(problem, b):
@@ -80,7 +80,7 @@ def test_the_density_is_the_exponential_of_the_solvers_penalty(prior):
 )
 def test_the_normaliser_follows_the_scale(prior):
     problem = fp.Regression.from_estimate(np.ones(2), np.eye(2), prior=prior)._problem
-    shrinkage, masses, normalisers = Shrinkage(problem, temperature=1.0), [], []
+    shrinkage, masses, normalisers = Shrinkage(problem, mean_working_scale=1.0), [], []
     for scale in (0.5, 2.0):
         line, step = np.linspace(-40 * scale, 40 * scale, 1600, retstep=True)
         grid = np.stack(np.meshgrid(line, line), -1).reshape(-1, 2)
@@ -110,7 +110,7 @@ def test_no_nearby_point_beats_the_mode_under_the_density(prior):
     estimate, rng = np.array([2.0, 0.1, -1.5, 1.0]), np.random.default_rng(0)
     reg = fp.Regression.from_estimate(estimate, np.eye(4) / 9, prior=prior, constraints="x0 <= 1")
     mode = reg.find_map().coef.to_numpy()
-    shrinkage = Shrinkage(reg._hyperpriors.problem, temperature=1.0)
+    shrinkage = Shrinkage(reg._hyperpriors.problem, mean_working_scale=1.0)
     points = np.vstack(
         [mode, mode + 1e-3 * rng.normal(size=(200, 4)) * rng.integers(2, size=(200, 4))]
     )
