@@ -71,6 +71,9 @@ def stored_objects():
         "cox fit": formula(
             plain, family=families.cox("status"), prior=priors.ridge(k=2)
         ).find_map(),
+        "negative binomial fit": formula(
+            "d", "count", family="negative_binomial", prior=priors.ridge(k=2)
+        ).find_map(),
         "approximate fit": counts.find_map(approximate=True),
         "sparse quantile fit": on_sparse.find_map(),
         "fit of an estimate": fp.Regression.from_estimate([3, 0.2], np.eye(2)).find_map(),
@@ -98,6 +101,8 @@ def numbers(name, stored):
         "numbers": [stored.k, stored.df, stored.threshold, stored.sigma or 0.0],
         "names": [repr(stored.prior), str(stored.chosen_by), *stored.binding],
     }
+    if "negative binomial" in name:
+        found["alpha"] = stored.parameters["alpha"]
     if stored.tuning is not None:
         found["tuning"] = stored.tuning.reset_index().to_numpy(float).tolist()
     if "estimate" not in name:
