@@ -1,6 +1,7 @@
 """The regression helper. It checks arguments and delegates; the mathematics lives below it."""
 
 import sys
+import warnings
 from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import replace
@@ -24,6 +25,7 @@ from fatso_pm.problem import NewData, Problem
 from fatso_pm.results import Bootstrap, Fit, Path
 from fatso_pm.results.overview import overview
 from fatso_pm.solvers.estimate import approximate_finder, signals
+from fatso_pm.solvers.misfit import misfit
 from fatso_pm.solvers.modes import ModeFinder, with_weights
 from fatso_pm.storage.problems import read_regression, write_regression
 from fatso_pm.tuning.bootstrap import bootstrap
@@ -325,6 +327,13 @@ class Regression:
         choice = Choice(mode, exact.prior, exact.tuning, exact.search)
         return choice.as_fit(exact.problem, approximate=True)
 
+    def _warn_of_misfit(self, fit: Fit | None) -> None:
+        """Warn the caller of a public method. Without a fit, start from no predictors."""
+        x = np.zeros(self._problem.size) if fit is None else fit.optimum.x
+        is_tuned = fit is not None and fit.chosen_by is not None
+        if complaint := misfit(self._problem, x, is_tuned):
+            warnings.warn(complaint, stacklevel=3)
+
     def _own_fit(self, fit: Any) -> Fit:
         """Return a fit that the user passed, if it belongs to these data."""
         if not isinstance(fit, Fit):
@@ -361,9 +370,10 @@ class Regression:
         >>> reg.find_map().selected
         ['x0']
         """
-        if approximate and not self._problem.family.has_sigma:
-            return self._approximate_fit()
-        return self._fit
+        is_exact = not approximate or self._problem.family.has_sigma
+        fit = self._fit if is_exact else self._approximate_fit()
+        self._warn_of_misfit(fit)
+        return fit
 
     def path(self, over: str = "k", values: Any = None, *, exact: bool | None = None) -> Path:
         """Return the modes over a range of strengths or selectivities.
@@ -452,7 +462,9 @@ class Regression:
         problem = self._checked_problem()
         choice = tune(ModeFinder(problem), settings)
         choice.mode.checked()
-        return choice.as_fit(problem)
+        fit = choice.as_fit(problem)
+        self._warn_of_misfit(fit)
+        return fit
 
     def bootstrap(
         self,
@@ -608,7 +620,9 @@ class Regression:
         """
         from fatso_pm.posterior.sampling import sample
 
-        return sample(self._posterior, draws=draws, **as_pm_sample)
+        idata = sample(self._posterior, draws=draws, **as_pm_sample)
+        self._warn_of_misfit(None)
+        return idata
 
     def summary(
         self, idata: "DataTree", fit: Fit | None = None, **as_az_summary: Any

@@ -11,11 +11,16 @@ from fatso_pm.families.base import Family, LogLinearCounts
 from fatso_pm.families.compiled import CompiledLikelihood, LikelihoodTerm
 from fatso_pm.families.response import Response, counts, finite, is_whole
 
+# Counts are plainly overdispersed if their variance is this many times their mean, and Poisson
+# counts would vary so much with no more than this probability.
+PLAIN_DISPERSION, PLAIN_P_VALUE = 1.5, 1e-4
+
 
 def poisson() -> Family:
     """Counts whose mean and variance are both ``exp(eta)``.
 
     An exposure goes in as ``offset=log(exposure)``, or as the ``weights`` of a response of rates.
+    A fit to counts that plainly vary more gives a warning, and `negative_binomial` then serves.
 
     Returns
     -------
@@ -63,6 +68,31 @@ class Poisson(LogLinearCounts):
     def derivatives(self, eta: np.ndarray, response: Response) -> tuple[np.ndarray, np.ndarray]:
         mean = self.mean(eta)
         return response.weights * (mean - response.y), response.weights * mean
+
+    @override
+    def misfit(self, eta: np.ndarray, response: Response, df: float) -> str | None:
+        # See docs/mathematics.md, "Overdispersion".
+        residual_df = response.count - df
+        y, mean = response.y, np.maximum(self.mean(eta), np.finfo(float).tiny)
+        weights = response.weights / response.weights.sum()
+        if response.rates:
+            y, mean = response.weights * y, response.weights * mean
+            weights = np.full(len(y), 1 / len(y))
+        if residual_df < 1 or not y.any():
+            return None
+        with np.errstate(over="ignore", invalid="ignore"):
+            pearson = weights @ ((y - mean) ** 2 / mean) * response.count / residual_df
+            # One event where the mean is tiny inflates Pearson's statistic and this mean alike.
+            dispersion = pearson / max(weights @ (y / mean), 1)
+        p_value = special.chdtrc(residual_df, residual_df * dispersion)
+        if not (dispersion > PLAIN_DISPERSION and p_value < PLAIN_P_VALUE):
+            return None
+        advice = ", on the counts and with offset=log(exposure)" if response.rates else ""
+        return (
+            f"The counts are overdispersed: about the fit, their variance is {dispersion:,.1f} "
+            "times what the Poisson family allows, so its intervals are too narrow. "
+            f'Use family="negative_binomial"{advice}.'
+        )
 
     @override
     def adds_up_events(self, response: Response) -> bool:
