@@ -3,6 +3,7 @@
 nutpie's public way in takes a Python function, which costs several times as much as a small
 model's gradient and makes chains wait for each other. So this builds the object that nutpie makes
 for a PyMC model, around two C callbacks. That is why `pyproject.toml` caps nutpie's version.
+See docs/benchmarks.md, "The way into nutpie".
 """
 
 import math
