@@ -185,7 +185,7 @@ class Binomial(CountsEvents):
 
         trials = pt.constant(1.0) if self.trials is None else constant(response.trials)
         log_success, _ = self.link_function.graphs(eta)
-        draw = pm.Binomial.dist(trials, pt.exp(log_success))
+        draw = pm.Binomial.dist(trials.astype("int64"), pt.exp(log_success))
         return with_density("Binomial", self._log_density, draw, trials, eta)
 
     @override

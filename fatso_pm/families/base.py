@@ -30,7 +30,9 @@ class Parameter(NamedTuple):
     """A positive parameter that shapes the loss, such as the negative binomial's ``alpha``.
 
     ``value`` is None if it is unknown. The mode then seeks it between ``lowest`` and ``highest``,
-    and the posterior gives it the prior that ``prior`` spells out.
+    and the posterior gives it the prior that ``prior`` spells out. The search assumes that a larger
+    value gives the data more weight, so use a precision or a shape, and not a dispersion. See
+    docs/mathematics.md, "A family's own parameter".
     """
 
     name: str
@@ -167,7 +169,7 @@ class Family(metaclass=ABCMeta):
         return float(response.weights @ self.losses(eta, response))
 
     def deviance(self, eta: np.ndarray, response: Response) -> float:
-        """Return twice the loss, less that of a perfect fit."""
+        """Return twice the loss, less that of a perfect fit at the same `parameter`."""
         return 2 * self.loss(eta, response)
 
     def curvatures(self, eta: np.ndarray, response: Response) -> np.ndarray:
@@ -197,7 +199,11 @@ class Family(metaclass=ABCMeta):
         raise NotImplementedError(f"{self} has no parameter.")
 
     def estimate(self, eta: np.ndarray, response: Response) -> float:
-        """Return the value of the `parameter` that minimises the loss at ``eta``."""
+        """Return the value of the `parameter` that minimises the loss at ``eta``.
+
+        If the loss still falls at ``highest``, return infinity where that limit is a model too, as
+        the Poisson is. Otherwise return ``highest``, and a mode there is refused.
+        """
         raise NotImplementedError(f"{self} has no parameter.")
 
     def parameter_prior(self) -> Any:
@@ -264,7 +270,8 @@ class Family(metaclass=ABCMeta):
         """Return the sample size whose log BIC charges for a degree of freedom."""
         return n
 
-    # The posterior. Its ``parameter`` is sigma, the family's own, or else the working scales.
+    # The posterior. Its ``parameter`` is sigma, the family's own, or else the working scales. Use
+    # that argument, since the family's field may be None. For many draws, its last axis is 1 long.
 
     @abstractmethod
     def likelihood(self, eta: Any, parameter: Any, response: Response) -> Any:

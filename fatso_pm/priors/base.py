@@ -164,7 +164,11 @@ class Prior(metaclass=ABCMeta):
 
     @abstractmethod
     def distribution(self, scale: Any, p: int, differences: sparse.csr_array | None) -> Any:
-        """Return the PyMC ``.dist()`` of ``p`` coefficients. Import PyMC here: it is slow."""
+        """Return the PyMC ``.dist()`` of ``p`` coefficients. Import PyMC here: it is slow.
+
+        Its density is ``exp(-lam_at(scale) * penalty)``, so a constant factor in the penalty
+        cancels: any multiple of the ridge is ``Normal(0, scale)``.
+        """
 
     def scale_polynomial(self, p: int) -> tuple[float, float]:
         """Return ``a`` and ``b`` in ``1 / lam = a * scale + b * scale**2``."""
@@ -197,8 +201,10 @@ class Prior(metaclass=ABCMeta):
 
     def marginal_sd(self, p: int) -> float:
         """Return roughly the sd of one coefficient, as a multiple of the scale."""
-        linear, _ = self.scale_polynomial(p)
-        return math.sqrt(1 + linear)  # a Laplace's is sqrt(2), and a normal's 1
+        linear, square = self.scale_polynomial(p)
+        if not linear:
+            return 1.0  # a normal's; a Laplace's is sqrt(2)
+        return math.sqrt(1 + linear / (linear + square))
 
     def corner_slope(self, scale: float, p: int) -> float:
         """Return about how many nats the density falls for each marginal sd away from zero."""

@@ -64,7 +64,10 @@ class Density(NamedTuple):
 
 
 class Draw(NamedTuple):
-    """The model's variables at one ``theta``. The intercept is 0 unless it has a coordinate."""
+    """The values at one ``theta``. `posterior.compiled.model_variables` names them for users.
+
+    ``intercept`` is the fit at the columns' means less its prior mean, or 0 without a coordinate.
+    """
 
     b: Any
     sigma: Any

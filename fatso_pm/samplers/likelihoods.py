@@ -69,7 +69,11 @@ class RiskFactors(NamedTuple):
 
 
 class Observed(NamedTuple):
-    """What the likelihood observes in each row. ``n`` counts observations before any reduction."""
+    """What the likelihood observes in each row, and the number ``n`` of observations.
+
+    A Gaussian's ``y`` and ``weights`` are those of the few rows that a QR factorisation leaves.
+    Only a binomial reads ``trials``.
+    """
 
     term: LikelihoodTerm
     y: Floats

@@ -24,7 +24,7 @@ class Penalised(NamedTuple):
     ----------
     ratio, l1, l2, differences
         The parts of the penalty, as in `PenaltyWeights`. The differences are on ``b``, and include
-        their weight.
+        their weight. FATSO's weight cancels against ``lam``, so its term reads only ``ratio``.
     linear, square
         The polynomial ``1 / lam = linear * scale + square * scale**2``.
     dimensions

@@ -89,6 +89,13 @@ class LinearMap(NamedTuple):
     row_of: Integers = NO_INTEGERS
     column_of: Integers = NO_INTEGERS
 
+    def toarray(self) -> np.ndarray:
+        """Return the matrix in NumPy's form, to read or to check."""
+        if self.is_dense:
+            return self.values
+        entries = self.values, (self.row_of, self.column_of)
+        return sparse.coo_array(entries, (self.rows, self.columns)).toarray()
+
 
 def linear_map(matrix: Any) -> LinearMap:
     """Return a dense or sparse matrix in the form whose products are faster."""

@@ -235,8 +235,14 @@ class ModeFinder:
 
         unknown, first = family.unknown_parameter, self.loss.problem.family.parameter
         assert unknown and first and first.value
-        modes = [mode_at(value) for value in local_optima(update, unknown, first.value)]
-        return min(modes, key=lambda mode: mode.objective)
+        modes = {value: mode_at(value) for value in local_optima(update, unknown, first.value)}
+        best = min(modes, key=lambda value: modes[value].objective)
+        if unknown.highest <= best < np.inf:
+            raise NoModeError(
+                f"The model can fit the data exactly (as when p >= n), so {unknown.name} grows "
+                f"without limit. Give {unknown.name} to the family, or leave the strength out."
+            )
+        return modes[best]
 
     def solve(self, k: float, previous: Mode | None = None) -> Mode:
         """Return the mode at ``k``, starting from ``previous`` if that is feasible here."""

@@ -2,6 +2,7 @@
 
 import inspect
 import pickle
+from ast import literal_eval
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -124,6 +125,16 @@ def test_a_weight_counts_rows(example):
     long = response.take(rows, np.ones(len(rows)))
     assert family.loss(example.eta[rows], long) == pytest.approx(family.loss(example.eta, response))
     assert family.level(long) == pytest.approx(family.level(response))
+    if example.family.unknown_parameter:
+        estimate = family.estimate(example.eta, response)
+        assert family.estimate(example.eta[rows], long) == pytest.approx(estimate)
+
+
+def test_the_level_makes_up_for_an_offset(example):
+    family, response = example.family, example.response
+    shifted = replace(response, offset=response.offset - 3)
+    expected = family.level(response) + 3 * family.has_intercept
+    assert family.level(shifted) == pytest.approx(expected)
 
 
 def test_margins_say_where_the_loss_can_fall_for_ever(example):
@@ -170,6 +181,19 @@ def test_draws_follow_the_likelihood(example):
     variance = PARAMETER**2 if family.has_sigma else 1.0
     assert_mean(score.mean(1), 0)
     assert_mean((score**2 - variance * curvature).mean(1), 0)
+    # Two moments do not fix a shape, so compare the distribution function with PyMC's draws.
+    dist = family.likelihood(pt.constant(example.eta), pt.constant(PARAMETER), example.response)
+    theirs = pm.draw(dist, 1000, random_seed=2, mode=INTERPRETED)
+    for cut in np.quantile(example.y, [0.1, 0.5, 0.9]):
+        assert_mean((draws <= cut).mean(1) - (theirs <= cut).mean(1), 0)
+
+
+@pytest.mark.parametrize("family", [f for f in FAMILIES if f.unknown_parameter], ids=repr)
+def test_the_prior_that_is_printed_is_the_one_in_use(family):
+    name, _, arguments = family.parameter.prior.partition("(")
+    printed = getattr(pm, name).dist(*np.atleast_1d(literal_eval("(" + arguments)))
+    logps = [pm.logp(dist, [0.1, 1.0, 9.0]) for dist in (printed, family.parameter_prior())]
+    assert_allclose(*(logp.eval(mode=INTERPRETED) for logp in logps))
 
 
 def test_the_mode_minimises_loss_and_penalty_under_a_rule(example):
@@ -216,6 +240,16 @@ def test_the_posterior_is_sampled_as_declared_and_agrees_with_the_mode(example):
     assert (abs(table["mean"] - table["mode"]) < table["sd"]).all()
     predicted = reg.predict(idata, random_seed=0).posterior_predictive[family.predicted_name or "y"]
     assert predicted.shape == idata.log_likelihood["y"].shape == (4, 1000, N)
+
+
+def test_a_parameter_that_runs_to_the_end_of_its_range_gives_no_mode():
+    class WithoutALimit(type(families.negative_binomial())):
+        def estimate(self, eta, response):
+            return min(super().estimate(eta, response), self.parameter.highest)
+
+    options = dict(family=WithoutALimit(), prior=priors.lasso(k=0.01))
+    with pytest.raises(ValueError, match="alpha grows without limit"):
+        fp.Regression.from_arrays([[0], [0], [1], [1]], [3, 3, 40, 40], **options).find_map()
 
 
 def test_a_family_that_lacks_a_part_cannot_be_made():

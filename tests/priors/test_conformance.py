@@ -13,6 +13,7 @@ import fatso_pm as fp
 from fatso_pm import priors
 from fatso_pm.distributions.graph import INTERPRETED
 from fatso_pm.posterior.shrinkage import Shrinkage
+from fatso_pm.priors.base import PenaltyWeights
 from fatso_pm.priors.names import MAKERS
 from tests.kit.density import assert_density_matches_the_model
 from tests.kit.oracle import simulate
@@ -138,6 +139,14 @@ def test_the_compiled_density_serves_it_if_it_says_so(prior):
         assert reg.sample(quiet=True, random_seed=0).posterior.attrs["density"] == "pymc"
     else:
         assert_density_matches_the_model(reg)
+
+
+def test_a_factor_in_the_penalty_leaves_the_default_spread_alone():
+    class Fourfold(type(priors.lasso())):
+        def penalty_weights(self, p):
+            return PenaltyWeights(l1=4.0)
+
+    assert Fourfold().marginal_sd(3) == pytest.approx(2**0.5)
 
 
 def test_a_prior_that_lacks_a_part_cannot_be_made():

@@ -15,6 +15,7 @@ from fatso_pm.families.compiled import LikelihoodTerm
 from fatso_pm.posterior import cases
 from fatso_pm.priors.compiled import PriorTerm
 from fatso_pm.samplers.density import log_density
+from fatso_pm.samplers.records import linear_map
 from tests.kit.checks import assert_same_moments
 from tests.kit.density import DEFAULT_OPTIONS, Compiled, assert_density_matches_the_model
 from tests.kit.oracle import simulate
@@ -202,3 +203,8 @@ def test_the_result_records_which_density_ran_and_both_agree():
     assert plain.attrs["density"] == "pymc" and "family" in plain.attrs["not_compiled_because"]
     for name in ("beta", "Intercept", "strength"):
         assert_same_moments(fast[name], plain[name])
+
+
+@pytest.mark.parametrize("matrix", [np.arange(6.0).reshape(2, 3), np.eye(20, 30), np.zeros((0, 3))])
+def test_a_linear_map_gives_its_matrix_back(matrix):
+    assert np.array_equal(linear_map(sparse.csr_array(matrix)).toarray(), matrix)
