@@ -335,12 +335,16 @@ class Regression:
             warnings.warn(complaint, stacklevel=3)
 
     def _own_fit(self, fit: Any) -> Fit:
-        """Return a fit that the user passed, if it belongs to these data."""
+        """Return a fit that the user passed, if it belongs to these data and this family."""
         if not isinstance(fit, Fit):
             raise TypeError(f"fit must be a result of find_map or tune; got {type(fit).__name__}.")
         if fit.problem.labels != self._problem.labels:
             raise ValueError("fit has other predictors than this regression.")
-        if not np.array_equal(fit.problem.response.y, self._problem.response.y):
+        own, family = self._problem.family, fit.problem.family
+        # Tuning may hold a parameter that this regression leaves unknown.
+        if family.name != own.name or (repr(family) != repr(own) and not own.unknown_parameter):
+            raise ValueError(f"fit is of the family {family}; this regression has {own}.")
+        if not fit.problem.response.equals(self._problem.response):
             raise ValueError("fit is the mode of other data than this regression's.")
         return fit
 
@@ -485,7 +489,8 @@ class Regression:
         draws : int
             The number of resamples.
         fit : Fit, optional
-            The fit to repeat, such as a result of `tune`. By default that of `find_map`.
+            The fit to repeat, with its own prior and rules, such as a result of `tune`. By default
+            that of `find_map`.
         retune : bool
             Whether to tune each resample as the fit was tuned, or by cross-validation if it was
             not. Otherwise the strength stays the fit's own.
@@ -505,8 +510,8 @@ class Regression:
         TypeError
             If ``fit`` is no `Fit`, or is passed in the place of ``draws``.
         ValueError
-            If ``fit`` is of other data, its folds cannot be dealt again, or most resamples have no
-            mode.
+            If ``fit`` is of other data or another family, its folds cannot be dealt again, or most
+            resamples have no mode.
 
         Examples
         --------
@@ -645,7 +650,7 @@ class Regression:
         Raises
         ------
         ValueError
-            If ``idata`` or ``fit`` belongs to other data.
+            If ``idata`` or ``fit`` belongs to other data or another family.
         """
         from fatso_pm.posterior.summary import summarise
 
@@ -684,7 +689,7 @@ class Regression:
         Raises
         ------
         ValueError
-            If ``idata`` is of another model, or as `Fit.predict` does.
+            If ``idata`` has other predictors or another family, or as `Fit.predict` does.
         """
         from fatso_pm.posterior.predictive import predict
 

@@ -12,6 +12,7 @@ from fatso_pm.errors import StorageError, listing
 
 MAX_COUNT = 2**53  # beyond it, floating point cannot count by ones
 WHOLE = 1e-9  # the relative rounding that a whole number may carry from arithmetic
+_BY_ROW = ("y", "weights", "offset", "trials", "status")
 
 
 def is_whole(values: np.ndarray) -> np.ndarray:
@@ -62,8 +63,11 @@ class Response:
 
     def join(self, other: "Response") -> "Response":
         """Append the rows of another."""
-        names = ("y", "weights", "offset", "trials", "status")
-        return replace(self, **{n: np.r_[getattr(self, n), getattr(other, n)] for n in names})
+        return replace(self, **{n: np.r_[getattr(self, n), getattr(other, n)] for n in _BY_ROW})
+
+    def equals(self, other: "Response") -> bool:
+        """Say whether another has the same rows."""
+        return all(np.array_equal(getattr(self, n), getattr(other, n)) for n in _BY_ROW)
 
     def take(self, rows: np.ndarray, weights: np.ndarray | None = None) -> "Response":
         """Keep some rows, perhaps with new weights."""
@@ -86,11 +90,11 @@ def finite(name: str, column: pd.Series) -> np.ndarray:
 
 
 def counts(name: str, column: pd.Series, advice: str = "") -> np.ndarray:
-    """Return a column that must hold counts."""
+    """Return a column that must hold counts. The ``advice`` is for fractions."""
     values = finite(name, column)
     if len(bad := values[(values < 0) | ~is_whole(values)]):
         message = f"{name!r} must hold whole numbers of at least 0; got {listing(bad[:3])}."
-        raise ValueError(f"{message} {advice}".strip())
+        raise ValueError(message if (bad < 0).any() else f"{message} {advice}".strip())
     return np.round(values)
 
 

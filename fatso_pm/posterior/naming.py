@@ -26,6 +26,9 @@ def coefficient_draws(problem: Problem, idata: Any) -> np.ndarray:
     posterior = idata["posterior"] if "posterior" in getattr(idata, "children", ()) else None
     if posterior is None:
         raise ValueError("idata must be a posterior of this regression, as sample() returns it.")
+    # Draws that pm.sample made from build_model() do not name their family.
+    if (family := posterior.attrs.get("family")) not in (None, repr(problem.family)):
+        raise ValueError(f"idata is of the family {family}; this regression has {problem.family}.")
     for name in ["beta", INTERCEPT] if problem.matrix.intercept else ["beta"]:
         if name not in posterior:
             raise ValueError(f"idata has no {name!r}, which var_names may have left out.")

@@ -50,9 +50,9 @@ def _sample_with_pymc(posterior: Posterior, options: dict[str, Any]) -> xr.DataT
 
 
 def _describe(posterior: Posterior, idata: xr.DataTree, obstacle: str | None) -> None:
-    """Record the prior, the density that was sampled, and any working scales."""
+    """Record the family, the prior, the density that was sampled, and any working scales."""
     problem, hyper, attrs = posterior.problem, posterior.hyper, idata["posterior"].attrs
-    attrs["prior"] = repr(problem.prior)
+    attrs["family"], attrs["prior"] = repr(problem.family), repr(problem.prior)
     if problem.prior.learned:
         attrs["prior"] += " with a hyperprior on its strength"
     attrs["density"] = "compiled" if obstacle is None else "pymc"

@@ -193,3 +193,16 @@ def test_other_files_are_named_for_what_they_are(tmp_path):
 def test_plain_pickle_points_an_old_file_to_load(path):
     with pytest.raises(ValueError, match="0.1.0. Open it with fatso_pm.load"):
         pickle.loads(path.read_bytes())
+
+
+def test_families_keep_the_text_by_which_stored_posteriors_name_them():
+    stored = {
+        "gaussian()": fp.families.gaussian(),
+        "binomial(link='probit')": fp.families.binomial("trials", "probit"),
+        "poisson()": fp.families.poisson(),
+        "negative_binomial()": fp.families.negative_binomial(),
+        "negative_binomial(alpha=0.5)": fp.families.negative_binomial(0.5),
+        "cox(ties='efron')": fp.families.cox("status"),
+        "quantile(q=0.9)": fp.families.quantile(0.9),
+    }
+    assert list(stored) == [repr(family) for family in stored.values()]
