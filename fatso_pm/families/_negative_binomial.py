@@ -22,6 +22,7 @@ TOLERANCE = 1e-13  # in log alpha
 PRIOR_SD = 3.0
 # From here, Stirling's series is exact to rounding, and differences of gamma functions are not.
 STIRLING = 100.0
+HALF_LOG_2_PI = math.log(2 * math.pi) / 2
 
 
 def negative_binomial(alpha: float | None = None) -> Family:
@@ -55,12 +56,17 @@ def negative_binomial(alpha: float | None = None) -> Family:
     >>> fit.predict({"x": [0, 1]}).round(6).tolist(), round(fit.parameters["alpha"], 2)
     ([2.0, 8.0], 0.54)
     """
+    if alpha == math.inf:
+        raise ValueError('An infinite alpha is the Poisson family: pass family="poisson".')
     return NegativeBinomial(None if alpha is None else number("alpha", alpha, 0))
 
 
 def _stirling_remainder(z: Any) -> Any:
-    """Return ``log(gamma(z)) - (z - 1 / 2) log(z) + z - log(2 pi) / 2`` for a large ``z``."""
-    return (1 / 12 - (1 / 360 - 1 / (1260 * z**2)) / z**2) / z
+    """Return ``log(gamma(z)) - (z - 1 / 2) log(z) + z - log(2 pi) / 2``."""
+    small, large = np.minimum(z, STIRLING), np.maximum(z, STIRLING)
+    exact = special.gammaln(small) - (small - 0.5) * np.log(small) + small - HALF_LOG_2_PI
+    series = (1 / 12 - (1 / 360 - 1 / (1260 * large**2)) / large**2) / large
+    return np.where(z < STIRLING, exact, series)
 
 
 def _digamma_remainder(z: Any) -> Any:
@@ -68,22 +74,36 @@ def _digamma_remainder(z: Any) -> Any:
     return -(1 / 12 - (1 / 120 - 1 / (252 * z**2)) / z**2) / z**2
 
 
-def _log_rising_factorial(y: np.ndarray, alpha: Any) -> np.ndarray:
-    """Return ``log(gamma(y + alpha) / gamma(alpha) / alpha**y)``, which vanishes as alpha grows."""
-    exact = special.gammaln(y + alpha) - special.gammaln(alpha) - y * np.log(alpha)
-    remainder = _stirling_remainder(y + alpha) - _stirling_remainder(alpha)
-    series = (y + alpha - 0.5) * np.log1p(y / alpha) - y + remainder
-    return np.where(alpha < STIRLING, exact, series)
+def _least_losses(y: np.ndarray, alpha: Any) -> np.ndarray:
+    """Return each count's loss at a mean equal to it, with the large terms cancelled by hand."""
+    count = np.maximum(y, 1)
+    log_sd = (np.log(count) + np.log1p(count / alpha)) / 2
+    remainders = _stirling_remainder(count) + _stirling_remainder(alpha)
+    least = HALF_LOG_2_PI + log_sd + remainders - _stirling_remainder(count + alpha)
+    return np.where(y > 0, least, 0.0)
+
+
+def _half_deviances(eta: np.ndarray, y: np.ndarray, alpha: Any) -> np.ndarray:
+    """Return ``y log(y / mean) - (y + alpha) log((y + alpha) / (mean + alpha))``."""
+    # The terms that cancel are only as large as the smaller of y and alpha, so Newton's method can
+    # tell nearby fits apart at any count. An infinite alpha must be a scalar.
+    count = np.maximum(y, 1)
+    log_ratio = eta - np.log(count)
+    if np.all(alpha == np.inf):
+        with np.errstate(over="ignore"):
+            return np.where(y > 0, count * (np.expm1(log_ratio) - log_ratio), np.exp(eta))
+    # The formula is symmetric in y and alpha, except for the sign of the log ratio.
+    smaller, t = np.minimum(count, alpha), np.where(count < alpha, log_ratio, -log_ratio)
+    share = smaller / (count + alpha)
+    near = np.log1p(share * np.expm1(np.minimum(t, 1)))
+    log_mixture = np.where(t < 1, near, np.logaddexp(np.log1p(-share), np.log(share) + t))
+    of_zeros = alpha * np.logaddexp(0, eta - np.log(alpha))
+    return np.where(y > 0, (count + alpha) * log_mixture - smaller * t, of_zeros)
 
 
 def _losses(eta: np.ndarray, y: np.ndarray, alpha: Any) -> np.ndarray:
-    """Return minus the log probability of each count. An infinite ``alpha`` must be a scalar."""
-    of_counts = special.gammaln(y + 1) - y * eta
-    if np.all(alpha == np.inf):
-        with np.errstate(over="ignore"):
-            return of_counts + np.exp(eta)
-    log_variance_ratio = np.logaddexp(0, eta - np.log(alpha))
-    return of_counts + (y + alpha) * log_variance_ratio - _log_rising_factorial(y, alpha)
+    """Return minus the log probability of each count."""
+    return _least_losses(y, alpha) + _half_deviances(eta, y, alpha)
 
 
 def _slope_in_alpha(log_alpha: float, mean: np.ndarray, response: Response) -> float:
@@ -123,9 +143,7 @@ class NegativeBinomial(LogLinearCounts):
 
     @override
     def deviance(self, eta: np.ndarray, response: Response) -> float:
-        y = response.y
-        perfect = np.where(y > 0, _losses(np.log(np.maximum(y, 1)), y, self.alpha), 0.0)
-        return float(2 * response.weights @ (self.losses(eta, response) - perfect))
+        return float(2 * response.weights @ _half_deviances(eta, response.y, self.alpha))
 
     @override
     def derivatives(self, eta: np.ndarray, response: Response) -> tuple[np.ndarray, np.ndarray]:

@@ -20,10 +20,12 @@ from scipy import sparse, special
 from fatso_pm.design.matrix import Matrix
 from fatso_pm.errors import NoModeError
 from fatso_pm.families.compiled import CompiledLikelihood
-from fatso_pm.families.response import Response, finite
+from fatso_pm.families.response import MAX_COUNT, Response, finite
 
 # A row's working weight is at least this share of the average, and this much outright.
 LEAST_WEIGHT_SHARE, LEAST_WEIGHT = 1e-4, 1e-12
+# Twice the log of the largest count that floating point holds. No exposures differ by so much.
+WIDEST_OFFSET = 2 * np.log(MAX_COUNT)
 
 
 class Parameter(NamedTuple):
@@ -374,6 +376,17 @@ class CountsEvents(Family):
 
 class LogLinearCounts(CountsEvents, LogLink):
     """Counts without an upper limit, whose mean is ``exp(eta)``."""
+
+    @override
+    def read(self, y: pd.Series, extras: dict[str, pd.Series]) -> Response:
+        response = super().read(y, extras)
+        offsets = response.offset[self.events(response) & (response.weights > 0)]
+        if len(offsets) and np.ptp(offsets) > WIDEST_OFFSET:
+            raise ValueError(
+                f"The offset runs from {offsets.min():g} to {offsets.max():g}, but it is added to "
+                "the log of the mean. For an exposure, pass offset=log(exposure)."
+            )
+        return response
 
     @override
     def check(self, response: Response, free_intercept: bool) -> None:

@@ -44,9 +44,9 @@ def why_not_compiled(posterior: Posterior, options: dict[str, Any]) -> str | Non
     placement = posterior.approximation.placement
     walls = [type(wall) for wall in placement.walls]
     if problem.family.compiled(problem.response) is None or problem.family.unknown_parameter:
-        return f"it has no term for the family {problem.family}"
+        return f"there is no compiled term for the family {problem.family}"
     if posterior.shrinkage.prior.compiled is None:
-        return f"it has no term for the prior {problem.prior}"
+        return f"there is no compiled term for the prior {problem.prior}"
     if not posterior.rules.convex or not WALLS.issuperset(walls):
         return "the rules are not linear"
     if len(set(walls)) < len(walls):
@@ -58,5 +58,5 @@ def why_not_compiled(posterior: Posterior, options: dict[str, Any]) -> str | Non
     if others:
         return f"the prior of {listing(others)} is not a fixed Normal or HalfNormal"
     if extra := (options.keys() - OPTIONS) | (options["nuts"].keys() - NUTS_OPTIONS):
-        return f"it does not take {listing(sorted(extra))}"
+        return f"only pm.sample takes {listing(sorted(extra))}"
     return None

@@ -241,6 +241,7 @@ def build_model(posterior: Posterior) -> pm.Model:
         dist = problem.family.likelihood(eta, values.of_family, response)
         if not response.rates and (response.weights != 1).any():
             dist = weighted(dist, constant(response.weights))
-        observed = problem.family.observed(response)
+        # PyMC would cut integers to 32 bits. It casts floats to the distribution's own type.
+        observed = problem.family.observed(response).astype(float)
         _register(dist, observed_name(problem), observed=observed, dims=("obs",))
     return model

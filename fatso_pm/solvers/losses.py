@@ -18,6 +18,9 @@ GAP_KEPT = 0.01
 LEAST_GAP = 1e-10
 # A point is remote if its loss exceeds the empty model's by this many times the curvature.
 REMOTE_LOSS = 100.0
+# A typical residual on a link's scale counts as at least this. Those of a constant response are
+# rounding, and no tolerance can be a share of that.
+LEAST_RESIDUAL = 1e-5
 
 
 class Sizes(NamedTuple):
@@ -52,6 +55,8 @@ class Loss:
         slopes, _ = family.derivatives(eta, response)
         gradient = float(np.sqrt(n * (slopes**2 / response.mass).sum()))
         curvature = float(family.curvatures(eta, response).sum()) or n
+        if not family.in_response_units:
+            gradient = max(gradient, LEAST_RESIDUAL * curvature)
         return Sizes(gradient or curvature, curvature)
 
     def expansion(self, x: np.ndarray, damping: float = 0.0) -> Quadratic:

@@ -242,6 +242,11 @@ class ModeFinder:
                 f"The model can fit the data exactly (as when p >= n), so {unknown.name} grows "
                 f"without limit. Give {unknown.name} to the family, or leave the strength out."
             )
+        if best <= unknown.lowest:
+            raise NoModeError(
+                f"{unknown.name} falls to 0: the response never varies, or the rules or the offset "
+                f"keep the fit far from it. Check those, or give {unknown.name} to the family."
+            )
         return modes[best]
 
     def solve(self, k: float, previous: Mode | None = None) -> Mode:

@@ -7,6 +7,7 @@ names only `restore` or the class `Regression`, so both must keep their places f
 
 import copyreg
 import os
+import pathlib
 from functools import partial
 from typing import Any
 
@@ -66,11 +67,12 @@ def load(path: str | os.PathLike) -> Any:
     Returns
     -------
     object
-        What was stored, with the numbers that it had.
+        What was stored, with the estimates that it had. Its methods are this release's, and the
+        changelog lists those whose results have changed.
 
     Raises
     ------
-    StorageError
+    fatso_pm.errors.StorageError
         A `ValueError`: the file is damaged, is of a newer release, or holds no such object.
     OSError
         If it cannot be read.
@@ -86,7 +88,7 @@ def load(path: str | os.PathLike) -> Any:
     ...     fp.load(file).coef.round(9).tolist()
     [2.0]
     """
-    name = os.fspath(path)
+    name = str(pathlib.Path(path))
     with open(name, "rb") as file:
         unpickler = Unpickler(file)
         try:
@@ -101,7 +103,8 @@ def load(path: str | os.PathLike) -> Any:
         except Exception as error:  # bytes that are wrong can raise nearly anything
             raise StorageError(
                 f"Cannot open {name!r}: it is damaged, or pickle.dump did not write it "
-                f"({type(error).__name__}: {error}). A netCDF posterior opens with az.from_netcdf."
+                f"({type(error).__name__}: {error}). For a posterior use az.from_netcdf, and for a "
+                "file of joblib.dump use joblib.load."
             ) from error
     if not unpickler.met_this_package:
         raise StorageError(

@@ -291,7 +291,7 @@ def _search_holding_parameter(
     problem, parameter = finder.problem, finder.problem.family.unknown_parameter
     assert parameter is not None
     own_folds = folds
-    if own_folds is None:
+    if own_folds is None or settings.method == "loo":  # a few folds are enough for this estimate
         assert observations is not None
         own_folds = read_folds(
             problem, observations, _default_folds(observations), settings.random_seed

@@ -21,6 +21,7 @@ from tests.kit.oracle import load, solve
 TRIPS = load("recreation")
 X, Y = TRIPS.drop(columns="trips").to_numpy(), TRIPS["trips"].to_numpy()
 FLAT = priors.flat()
+FIXED = [c.bounds(lower=0, upper=0), "Intercept >= 0"]
 
 
 def trips(alpha=None, **options):
@@ -119,6 +120,55 @@ def test_the_loss_keeps_its_digits_at_any_alpha(alpha):
     assert_allclose(-losses, exact, rtol=1e-11, atol=1e-11)
 
 
+@pytest.mark.parametrize("level", [11, 12, 20, 30])
+def test_huge_counts_give_the_gamma_fit_that_they_approach(level):
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        Z = rng.normal(size=(200, 3))
+        y = counts(level + Z @ [0.6, -0.4, 0], 2, rng)
+        family = sm.families.Gamma(sm.families.links.Log())
+        glm = sm.GLM(y, np.c_[Z, np.ones(200)], family).fit(tol=1e-12)
+        shape = stats.gamma.fit(y / glm.predict(), floc=0)[0]
+        for alpha in (2, None):
+            fit = arrays(Z, y, alpha, prior=FLAT).find_map()
+            # The two scores differ by the share alpha / mean.
+            assert_allclose([*fit.coef, fit.intercept], glm.params, atol=1e-4)
+        assert fit.parameters["alpha"] == pytest.approx(shape, rel=1e-3)
+    assert {"x0", "x1"} <= set(arrays(Z, y).find_map().selected)
+
+
+@pytest.mark.parametrize("family", ["poisson", "negative_binomial"])
+def test_the_model_observes_counts_beyond_32_bits(family):
+    y = [2**32 + 5, 2**33, 3 * 2**31]
+    model = fp.Regression.from_arrays([[0], [1], [2]], y, family=family, prior=FLAT).build_model()
+    assert model.rvs_to_values[model["y"]].data.tolist() == y
+
+
+@pytest.mark.parametrize("family", ["poisson", "negative_binomial"])
+@pytest.mark.parametrize("prior", [FLAT, priors.fatso()], ids=repr)
+def test_counts_that_the_exposure_explains_exactly(family, prior):
+    for rate, exposure in [(3, np.ones(60)), (10, 1 + np.arange(60) % 7)]:
+        options = dict(family=family, prior=prior, offset=np.log(exposure))
+        fit = fp.Regression.from_arrays(X[:600:10, :3], rate * exposure, **options).find_map()
+        assert_allclose([*fit.coef, fit.intercept], [0, 0, 0, np.log(rate)], atol=1e-9)
+
+
+def test_results_of_another_family_or_other_weights_are_refused():
+    poisson = fp.Regression("trips ~ .", TRIPS, family="poisson", prior=FLAT)
+    with pytest.warns(UserWarning, match="overdispersed"):
+        fit, idata = poisson.find_map(), poisson.sample(random_seed=0, quiet=True)
+    reg = trips(prior=FLAT)
+    for call in (reg.predict, reg.summary):
+        with pytest.raises(ValueError, match=r"idata is of the family poisson\(\)"):
+            call(idata)
+    with pytest.raises(ValueError, match=r"fit is of the family poisson\(\)"):
+        reg.bootstrap(2, fit=fit)
+    with pytest.raises(ValueError, match="other data"):
+        reg.bootstrap(2, fit=trips(prior=FLAT, weights=1 + np.arange(len(Y)) % 2).find_map())
+    # A fit that holds alpha, as a tuned one may, is still this regression's.
+    assert len(reg.bootstrap(2, fit=trips(0.7, prior=FLAT).find_map()).draws) == 2
+
+
 def test_one_large_count_that_is_fitted_exactly_does_not_hide_the_overdispersion():
     y = np.r_[counts(np.full(100, 1.0), 0.5, np.random.default_rng(0)), 1e6]
     fit = arrays(np.r_[np.zeros(100), 1][:, None], y, prior=FLAT).find_map()
@@ -193,6 +243,10 @@ def test_the_posterior_under_a_rule_and_a_given_prior_matches_quadrature():
     "make, message",
     [
         (lambda: families.negative_binomial(0), "alpha must lie in"),
+        (lambda: families.negative_binomial(np.inf), 'pass family="poisson"'),
+        (lambda: arrays(X, Y - 1), r"at least 0; got -1.0, -1.0, -1.0\.$"),
+        (lambda: arrays(X, Y, offset=np.arange(len(Y))), r"pass offset=log\(exposure\)"),
+        (lambda: arrays(X, 0 * Y, prior=FLAT, constraints=FIXED).find_map(), "alpha falls to 0"),
         (lambda: arrays(X, Y / 3), "whole numbers.*offset=log"),
         (lambda: arrays(X, 0 * Y).find_map(), "all zero"),
         (lambda: trips(1, other_priors={"alpha": pm.HalfNormal.dist()}), "fixed, penalised"),

@@ -179,8 +179,8 @@ class UncompiledRidge(type(priors.ridge())):
 @pytest.mark.parametrize(
     "options, arguments, reason",
     [
-        (dict(data=(X, COUNTS), family=Uncompiled()), {}, "no term for the family"),
-        (dict(prior=UncompiledRidge()), {}, "no term for the prior"),
+        (dict(data=(X, COUNTS), family=Uncompiled()), {}, "no compiled term for the family"),
+        (dict(prior=UncompiledRidge()), {}, "no compiled term for the prior"),
         (dict(constraints=c.l1_ball(1)), {}, "not linear"),
         (dict(prior=priors.lasso(bound=1)), {}, "not linear"),
         (dict(constraints=c.bounds(lower=1, upper=1)), {}, "fix every coefficient"),
