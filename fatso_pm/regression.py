@@ -29,8 +29,9 @@ from fatso_pm.solvers.misfit import misfit
 from fatso_pm.solvers.modes import ModeFinder, with_weights
 from fatso_pm.storage.problems import read_regression, write_regression
 from fatso_pm.tuning.bootstrap import bootstrap
+from fatso_pm.tuning.choice import Choice, Settings
 from fatso_pm.tuning.path import find_path
-from fatso_pm.tuning.search import Choice, Settings, find_mode, tune
+from fatso_pm.tuning.search import find_mode, tune
 
 # PyMC takes seconds to import and a mode does not need it, so methods import it as they must.
 if TYPE_CHECKING:

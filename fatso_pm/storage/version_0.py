@@ -26,7 +26,7 @@ from fatso_pm.results.optimum import Optimum
 from fatso_pm.solvers.losses import ApproximateLoss, loss_of
 from fatso_pm.solvers.modes import Mode, ModeFinder
 from fatso_pm.solvers.polyhedral import Hinges, Program, Solution
-from fatso_pm.tuning.search import DEFAULT_FOLDS, METHODS
+from fatso_pm.tuning.choice import DEFAULT_FOLDS, METHODS
 
 State = dict[str, Any]
 

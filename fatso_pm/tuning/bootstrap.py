@@ -15,16 +15,12 @@ from fatso_pm.problem import Problem
 from fatso_pm.results import Bootstrap, Fit
 from fatso_pm.solvers.estimate import approximate_finder
 from fatso_pm.solvers.modes import Mode, ModeFinder
+from fatso_pm.tuning.choice import DEFAULT_FOLDS, Settings, default_settings
 from fatso_pm.tuning.folds import dealt_folds
+from fatso_pm.tuning.grids import with_strength
 from fatso_pm.tuning.parallel import run_all
 from fatso_pm.tuning.scores import UNVERIFIED, rescaled
-from fatso_pm.tuning.search import (
-    DEFAULT_FOLDS,
-    Settings,
-    default_settings,
-    search,
-    with_strength,
-)
+from fatso_pm.tuning.search import search
 from fatso_pm.tuning.tables import observations_of
 
 BATCH = 20  # resamples in one task for a worker

@@ -4,19 +4,18 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from numbers import Integral
-from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from fatso_pm.errors import ConvergenceError, NoModeError, floats, one_of
+from fatso_pm.errors import ConvergenceError, NoModeError, one_of
 from fatso_pm.observations import Observations
 from fatso_pm.priors import Prior
-from fatso_pm.problem import Problem
-from fatso_pm.results.fit import Evidence, Fit, Search
-from fatso_pm.results.optimum import Optimum
+from fatso_pm.results.fit import Search
 from fatso_pm.solvers.modes import Mode, ModeFinder
+from fatso_pm.tuning.choice import DEFAULT_FOLDS, METHODS, Choice, Settings, default_settings
 from fatso_pm.tuning.folds import Fold, leave_one_out, read_folds
+from fatso_pm.tuning.grids import grid, grid_finder, require_tunable, simplest_first, with_strength
 from fatso_pm.tuning.scores import CrossValidation, criterion, out_of_fold
 from fatso_pm.tuning.strength import (
     MOST_DECADES,
@@ -29,15 +28,6 @@ from fatso_pm.tuning.strength import (
 )
 from fatso_pm.tuning.tables import observations_of
 
-METHODS = {
-    "cv": "cross-validation",
-    "loo": "leave-one-out cross-validation",
-    "gcv": "generalised cross-validation",
-    "aic": "AIC",
-    "bic": "BIC",
-}
-SELECTIVITIES = np.array([1.05, 1.1, 1.2, 1.5, 2.0, 3.0, 5.0, 10.0, 30.0, 100.0])
-DEFAULT_FOLDS = 5
 # Scores tie when they differ by rounding. On the default grid they also tie within a thousandth of
 # one observation's deviance, or a score that falls towards k = 0 would draw the grid out for ever.
 ROUNDING = 1e-12
@@ -46,78 +36,8 @@ NEGLIGIBLE = 1e-3
 JUMP = 1.5
 
 
-class Settings(NamedTuple):
-    """The arguments of `Regression.tune`."""
-
-    method: str = "cv"
-    over: str = "k"
-    values: Any = None
-    folds: Any = DEFAULT_FOLDS
-    rule: str = "min"
-    random_seed: Any = 0
-    n_jobs: int | None = None
-    progressbar: bool = True
-
-
-class Choice(NamedTuple):
-    """A mode and its prior, with the scores and the search that chose it, if it was tuned.
-
-    ``held`` is the value of the family's unknown parameter, if the mode is not joint in it.
-    """
-
-    mode: Mode
-    prior: Prior
-    table: pd.DataFrame | None = None
-    search: Search | None = None
-    held: float | None = None
-
-    def as_fit(self, problem: Problem, approximate: bool = False) -> Fit:
-        """Return the record that users get."""
-        chosen_by = None
-        if self.search is not None:
-            chosen_by = METHODS[self.search.method]
-            if self.search.rule == "1se":
-                chosen_by += " with the one-standard-error rule"
-        if self.held is not None:
-            problem = problem.at_parameter(self.held)
-        optimum = Optimum.of(problem, self.prior, self.mode)
-        return Fit(optimum, Evidence.of(self.mode), chosen_by, self.table, approximate, self.search)
-
-
-def default_settings(problem: Problem) -> Settings:
-    """Say how a strength that was left out is learned. An estimate has no rows to hold out."""
-    return Settings("aic") if problem.rows is None else Settings(folds=None)
-
-
 def _default_folds(observations: Observations) -> int:
     return max(2, min(DEFAULT_FOLDS, observations.size))
-
-
-def grid(finder: ModeFinder, over: str, values: Any) -> np.ndarray:
-    """Return the user's values, checked, or the default ones."""
-    prior = finder.problem.prior
-    _require_tunable(prior, over)
-    if values is not None:
-        values = np.atleast_1d(floats(values))
-        if values.ndim != 1 or not len(values):
-            raise ValueError("values must be a list of at least one number.")
-        return values
-    if over in prior.selectivities:
-        return SELECTIVITIES
-    finder = finder.under(prior.at("k", 1.0))
-    strengths = strength_grid(finder)
-    return strengths if over == "k" else bounds_at(finder, strengths)
-
-
-def _require_tunable(prior: Prior, over: str) -> None:
-    if not prior.tunable:
-        raise ValueError(f"priors.{prior} has nothing to vary.")
-    one_of(f"`over` for {prior.name}:", over, prior.tunable)
-
-
-def simplest_first(over: str, values: np.ndarray) -> np.ndarray:
-    """Order values from the sparsest model to the fullest, which suits warm starts."""
-    return np.argsort(-values if over == "k" else values, kind="stable")
 
 
 def trace(
@@ -131,11 +51,6 @@ def trace(
         else:
             modes.append(mode_for(finder, prior, modes[-1] if modes else None))
     return modes
-
-
-def with_strength(prior: Prior, k: float) -> Prior:
-    """Spell the strength as ``k``, unless it is a bound or there is none."""
-    return prior if prior.is_flat or prior.radius is not None else prior.at("k", k)
 
 
 class _Search:
@@ -222,14 +137,7 @@ class _Search:
 
     def grow(self) -> None:
         """Score the default strengths, and go on past either end while the best score is there."""
-        over, problem = self.settings.over, self.finder.problem
-        # The grid is that of the distinct observations, which a table and its long form share.
-        plain = self.finder
-        if self.observations is not None:
-            rows, response = self.observations.whole
-            if len(rows) != len(problem.response.y) or (response.mass != 1).any():
-                plain = ModeFinder(problem.take(rows, response))
-        plain = plain.under(problem.prior.at("k", 1.0))
+        over, plain = self.settings.over, grid_finder(self.finder, self.observations)
         strengths = strength_grid(plain)
         empty = over == "k" and self.finder.can_be_empty
         if over == "bound":
@@ -348,7 +256,7 @@ def tune(finder: ModeFinder, settings: Settings) -> Choice:
     problem, method = finder.problem, one_of("method", settings.method, METHODS)
     if one_of("rule", settings.rule, ["min", "1se"]) == "1se" and method not in ("cv", "loo"):
         raise ValueError("rule='1se' needs the standard errors of method='cv' or 'loo'.")
-    _require_tunable(problem.prior, settings.over)
+    require_tunable(problem.prior, settings.over)
     if problem.rows is None:
         if method in ("gcv", "bic"):
             raise ValueError("An estimate does not say how many rows it had: use method='aic'.")
