@@ -9,13 +9,13 @@ from fatso_pm.errors import count, number, one_of
 from fatso_pm.posterior.naming import coefficient_draws
 from fatso_pm.results import Bootstrap, Fit, Path
 from fatso_pm.results.contours import draw_contours
-from fatso_pm.results.figures import draw_intervals
+from fatso_pm.results.figures import coefficient_axis, draw_intervals
 
 __all__ = ["plot_contours", "plot_frequencies", "plot_intervals", "plot_path", "plot_tuning"]
 
 
 def plot_path(path: Path, ax: Axes | None = None, *, standardized: bool = True) -> Axes:
-    """Draw each coefficient along a path, and name the ten largest.
+    """Draw each coefficient along a path, and name the first ten terms to enter.
 
     Parameters
     ----------
@@ -24,7 +24,8 @@ def plot_path(path: Path, ax: Axes | None = None, *, standardized: bool = True) 
     ax : matplotlib Axes, optional
         Where to draw; by default a new figure.
     standardized : bool
-        Whether to show coefficients per standard deviation of their columns.
+        Whether to show coefficients per standard deviation of their columns. Factors and splines
+        stay in the user's units.
 
     Returns
     -------
@@ -77,7 +78,8 @@ def plot_intervals(
     prob : float
         The probability of each equal-tailed interval.
     standardized : bool
-        Whether to show coefficients per standard deviation of their columns.
+        Whether to show coefficients per standard deviation of their columns. Factors and splines
+        stay in the user's units.
     most : int
         How many predictors to show; those with the largest standardised means are kept.
 
@@ -94,10 +96,9 @@ def plot_intervals(
     draws = coefficient_draws(problem, idata)[..., : problem.p].reshape(-1, problem.p)
     importance = np.abs(problem.scaling.per_sd(draws.mean(0)))
     shown = np.sort(np.argsort(-importance)[: count("most", most, 1)])
-    mode, per_sd = fit.coef, standardized and problem.rows is not None
-    if per_sd:
-        draws, mode = problem.scaling.per_sd(draws), problem.scaling.per_sd(mode)
-    return draw_intervals(ax, draws[:, shown], mode.iloc[shown], prob, problem.p, per_sd)
+    factors, label = coefficient_axis(problem, standardized)
+    draws, mode = draws * factors, fit.coef * factors
+    return draw_intervals(ax, draws[:, shown], mode.iloc[shown], prob, problem.p, label)
 
 
 def plot_frequencies(bootstrap: Bootstrap, ax: Axes | None = None, *, most: int = 30) -> Axes:

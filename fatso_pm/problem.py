@@ -14,6 +14,7 @@ from fatso_pm.constraints.rules import ball
 from fatso_pm.constraints.sets import ConstraintSet
 from fatso_pm.design.dataset import require_finite
 from fatso_pm.design.frames import as_frame, vector
+from fatso_pm.design.grouping import Grouping
 from fatso_pm.design.matrix import Matrix
 from fatso_pm.design.scaling import Scaling
 from fatso_pm.errors import listing
@@ -137,6 +138,11 @@ class Problem:
     def labels(self) -> list[str]:
         """The names of the coefficients."""
         return [*self.names, INTERCEPT] if self.matrix.intercept else list(self.names)
+
+    @cached_property
+    def grouping(self) -> Grouping:
+        """The terms, and the columns of each."""
+        return self.new_data.encoder.grouping
 
     @property
     def row_numbers(self) -> np.ndarray:

@@ -331,7 +331,8 @@ class Regression:
     def _warn_of_misfit(self, fit: Fit | None) -> None:
         """Warn the caller of a public method. Without a fit, start from no predictors."""
         x = np.zeros(self._problem.size) if fit is None else fit.optimum.x
-        is_tuned = fit is not None and fit.chosen_by is not None
+        # A limit on the terms can leave effects in the residuals, as a given strength can.
+        is_tuned = bool(fit and fit.search and fit.search.max_selected is None)
         if complaint := misfit(self._problem, x, is_tuned):
             warnings.warn(complaint, stacklevel=3)
 
@@ -342,8 +343,7 @@ class Regression:
         if fit.problem.labels != self._problem.labels:
             raise ValueError("fit has other predictors than this regression.")
         own, family = self._problem.family, fit.problem.family
-        # Tuning may hold a parameter that this regression leaves unknown.
-        if family.name != own.name or (repr(family) != repr(own) and not own.unknown_parameter):
+        if not own.includes(family):
             raise ValueError(f"fit is of the family {family}; this regression has {own}.")
         if not fit.problem.response.equals(self._problem.response):
             raise ValueError("fit is the mode of other data than this regression's.")
@@ -420,6 +420,7 @@ class Regression:
         values: Any = None,
         folds: Any = 5,
         rule: str = "min",
+        max_selected: int | None = None,
         random_seed: Any = 0,
         n_jobs: int | None = None,
         progressbar: bool = True,
@@ -438,6 +439,9 @@ class Regression:
             for each row, a scikit-learn splitter, or pairs of training and test row numbers.
         rule : {"min", "1se"}
             The best score, or the sparsest fit within one standard error of it.
+        max_selected : int, optional
+            Consider only fits with at most this many `Fit.selected_terms`. Unless ``values`` are
+            given, FATSO's ``ratio`` is then searched together with ``k``.
         random_seed : int or Generator
             What deals the folds.
         n_jobs : int, optional
@@ -453,7 +457,8 @@ class Regression:
         Raises
         ------
         ValueError
-            If an argument does not suit the model, or there is no single mode.
+            If an argument does not suit the model, no fit is small enough, or there is no single
+            mode.
         ConvergenceError
             If no mode can be verified.
 
@@ -463,12 +468,20 @@ class Regression:
         >>> reg.tune("aic", values=[5, 1, 0.1]).prior
         lasso(k=1)
         """
-        settings = Settings(method, over, values, folds, rule, random_seed, n_jobs, progressbar)
+        settings = Settings(
+            method, over, values, folds, rule, random_seed, n_jobs, progressbar, max_selected
+        )
         problem = self._checked_problem()
         choice = tune(ModeFinder(problem), settings)
         choice.mode.checked()
         fit = choice.as_fit(problem)
         self._warn_of_misfit(fit)
+        if max_selected and fit.k == np.inf and not problem.penalty.kinked.any():
+            warnings.warn(
+                f"priors.{self.prior} keeps all terms or none. For a fit between those, use "
+                "priors.fatso() or priors.lasso().",
+                stacklevel=2,
+            )
         return fit
 
     def bootstrap(

@@ -1,12 +1,15 @@
 """The plots show the results' own numbers, and labels as they are."""
 
+from collections import Counter
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
+from sklearn.linear_model import lars_path
 
 import fatso_pm as fp
 from fatso_pm import plots, priors
-from tests.kit.oracle import simulate
+from tests.kit.oracle import load, simulate
 
 plt.switch_backend("agg")
 NAMES = ["_first", r"$\bad$", "a<b", "x3"]
@@ -42,6 +45,45 @@ def test_an_exact_path_is_drawn_between_its_knots(ax):
     path.plot(ax, standardized=False)
     name, (k, value) = shown(ax.get_legend().get_texts())[0], ax.lines[1].get_xydata()[100]
     assert value == pytest.approx(path.at(k)[name])
+
+
+def test_a_path_names_the_terms_that_enter_first(ax):
+    X, y = simulate(60, 14, correlation=0.9)
+    _, entering, _ = lars_path((X - X.mean(0)) / X.std(0), y - y.mean(), max_iter=4)
+    fp.Regression.from_arrays(X, y, prior=priors.lasso()).path().plot(ax)
+    names = shown(ax.get_legend().get_texts())
+    assert len(names) == 10 and names[:4] == [f"x{j}" for j in entering]
+
+
+@pytest.fixture(scope="module")
+def rising():
+    formula = "log_wage ~ education + bs(age, df=5) + C(female + 2 * union)"
+    rule = fp.constraints.increasing("bs(age, df=5)")
+    return fp.Regression(formula, load("cps1985"), constraints=rule, prior=priors.lasso(k=1))
+
+
+def test_a_term_has_one_name_and_one_colour_on_a_path(rising, ax):
+    rising.path(values=[100, 10, 1]).plot(ax)
+    names = shown(ax.get_legend().get_texts())
+    assert sorted(names) == ["C(female + 2 * union)", "bs(age, df=5)", "education"]
+    assert sorted(Counter(line.get_color() for line in ax.lines[1:]).values()) == [1, 3, 5]
+
+
+def test_factors_and_splines_keep_their_units_so_a_rising_curve_rises(rising, ax):
+    fit, idata = rising.find_map(), rising.sample(random_seed=0, quiet=True)
+    plots.plot_intervals(fit, idata, ax)
+    means, drawn = idata.posterior["beta"].mean(("chain", "draw")), ax.lines[1].get_xdata()
+    np.testing.assert_allclose(drawn[1:], means[1:])
+    assert drawn[0] == pytest.approx(means[0].item() * load("cps1985")["education"].std(ddof=0))
+    assert (np.diff(drawn[1:6]) > 0).all()
+
+
+def test_a_small_model_draws_the_best_score_within_each_size(reg, ax):
+    fit = reg.tune(max_selected=3)
+    fit.plot(ax)
+    best = fit.tuning.groupby("terms")["score"].min().cummin().drop_duplicates()
+    np.testing.assert_array_equal(ax.lines[0].get_xydata(), np.c_[best.index, best])
+    assert ax.lines[-1].get_xdata()[0] == len(fit.selected)
 
 
 def test_tuning(reg, ax):

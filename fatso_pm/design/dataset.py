@@ -11,6 +11,7 @@ from scipy import linalg, sparse
 
 from fatso_pm.constraints.labels import INTERCEPT, require_unique
 from fatso_pm.design.frames import as_frame, complete_rows, numeric, plain, vector
+from fatso_pm.design.grouping import Grouping
 from fatso_pm.errors import floats, listing, one_of
 
 if TYPE_CHECKING:
@@ -29,6 +30,11 @@ class ArrayEncoder:
     """Builds the fitted columns from a frame, by name, or from an array, by position."""
 
     names: list[str]
+
+    @property
+    def grouping(self) -> Grouping:
+        """A term for each column."""
+        return Grouping(self.names, np.arange(len(self.names)), np.zeros(len(self.names), bool))
 
     def encode(self, data: Any) -> Any:
         """Return the design matrix for new rows."""

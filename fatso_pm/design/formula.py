@@ -23,6 +23,7 @@ from fatso_pm.design.frames import (
     numeric,
     plain,
 )
+from fatso_pm.design.grouping import Grouping
 from fatso_pm.design.predictors import (
     Factor,
     Predictor,
@@ -116,6 +117,13 @@ class FormulaEncoder:
     def names(self) -> list[str]:
         """The labels of the columns."""
         return [label for term in self.terms for label in term.labels]
+
+    @property
+    def grouping(self) -> Grouping:
+        """The columns of each term."""
+        of_column = np.repeat(np.arange(len(self.terms)), [len(t.labels) for t in self.terms])
+        is_coded = np.array([term.is_coded for term in self.terms])
+        return Grouping([term.name for term in self.terms], of_column, is_coded[of_column])
 
     def encode(self, data: Any) -> np.ndarray:
         """Return the columns at the rows of the data."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fatso_pm.design.expressions import unmarked
-from fatso_pm.design.predictors import Factor, Predictor
+from fatso_pm.design.predictors import Factor, Predictor, Spline
 
 
 class Block(NamedTuple):
@@ -59,6 +59,11 @@ class Term:
     def is_categorical(self) -> bool:
         """Whether it holds nothing but factors and indicators."""
         return all(isinstance(p, Factor) or p.indicator for p in self.predictors)
+
+    @property
+    def is_coded(self) -> bool:
+        """Whether its columns code a factor or a spline."""
+        return any(isinstance(p, Factor | Spline) for p in self.predictors)
 
     @property
     def has_cells(self) -> bool:

@@ -200,6 +200,12 @@ class Family(metaclass=ABCMeta):
         """Return the family with its `parameter` at this value."""
         raise NotImplementedError(f"{self} has no parameter.")
 
+    def includes(self, other: "Family") -> bool:
+        """Say whether another is this family, perhaps at a value of its unknown parameter."""
+        if self.unknown_parameter and other.parameter and other.parameter.value:
+            return repr(self.at(other.parameter.value)) == repr(other)
+        return repr(self) == repr(other)
+
     def estimate(self, eta: np.ndarray, response: Response) -> float:
         """Return the value of the `parameter` that minimises the loss at ``eta``.
 

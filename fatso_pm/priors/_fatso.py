@@ -72,6 +72,7 @@ class Fatso(Prior):
     strengths = ("lam", "k", "scale")
     selectivities = ("m", "rho", "ratio")
     tunable = ("k", "m", "rho", "ratio")
+    limits_size = "ratio"
     scale_meaning = "scale"
 
     def __post_init__(self) -> None:

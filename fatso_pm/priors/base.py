@@ -55,6 +55,8 @@ class Prior(metaclass=ABCMeta):
         The fields that spell the strength, and those that spell the penalty's shape.
     tunable
         The fields that a path or a search may vary.
+    limits_size
+        The selectivity that a search for a small model varies beside ``k``, if there is one.
     scale_meaning
         How a printed regression explains a learned strength.
     """
@@ -66,6 +68,7 @@ class Prior(metaclass=ABCMeta):
     strengths: ClassVar[tuple[str, ...]] = ("lam", "k")
     selectivities: ClassVar[tuple[str, ...]] = ()
     tunable: ClassVar[tuple[str, ...]] = ("k",)
+    limits_size: ClassVar[str | None] = None
     scale_meaning: ClassVar[str] = "a scale, falling in lam"
 
     def __post_init__(self) -> None:

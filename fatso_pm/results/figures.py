@@ -7,11 +7,14 @@ import pandas as pd
 from matplotlib import pyplot as plt
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
 
+from fatso_pm.design.grouping import Grouping
 from fatso_pm.errors import count
+from fatso_pm.problem import Problem
 
 BLUE, ORANGE, GREEN, GREY = "#1f6fb2", "#d95f02", "#1b9e77", "#b5b5b5"
-NAMED_LINES = 10
+NAMED_TERMS = 10
 
 
 def axes(ax: Axes | None, height: float = 4.0) -> Axes:
@@ -29,8 +32,17 @@ def _value_axis(ax: Axes, name: str) -> None:
     ax.set_xlabel({"k": "strength k", "bound": "bound"}.get(name, f"selectivity {name}"))
 
 
-def _coefficient_label(per_sd: bool) -> str:
-    return "coefficient per sd of its column" if per_sd else "coefficient"
+def coefficient_axis(problem: Problem, standardized: bool) -> tuple[np.ndarray, str]:
+    """Return the factor by which each coefficient is shown, and the label of that axis."""
+    # The levels of a factor and the control points of a spline stay in the user's units. Their
+    # columns differ in spread, so per sd a rising curve could seem to fall.
+    is_coded = problem.grouping.is_coded
+    if not standardized or problem.rows is None or is_coded.all():
+        return np.ones(problem.p), "coefficient"
+    label = "coefficient per sd of its column"
+    if is_coded.any():
+        label += "\n(factors and splines as they are)"
+    return np.where(is_coded, 1.0, problem.scaling.per_sd(np.ones(problem.p))), label
 
 
 def _row_axes(ax: Axes | None, names: list[str], total: int) -> Axes:
@@ -43,26 +55,43 @@ def _row_axes(ax: Axes | None, names: list[str], total: int) -> Axes:
     return ax
 
 
-def draw_path(ax: Axes | None, table: pd.DataFrame, exact: bool, per_sd: bool) -> Axes:
+def _order_of_entry(table: pd.DataFrame, grouping: Grouping) -> np.ndarray:
+    """Return the terms that are ever selected, earliest first, and larger first where they tie."""
+    simplest_first = table.sort_index(ascending=table.index.name != "k")
+    sizes = simplest_first.abs().T.groupby(grouping.of_column).max()
+    sizes = sizes[sizes.any(axis=1)]
+    values = sizes.to_numpy()
+    entry = (values > 0).argmax(1)
+    size_at_entry = values[np.arange(len(values)), entry]
+    return sizes.index.to_numpy()[np.lexsort([-size_at_entry, entry])]
+
+
+def draw_path(
+    ax: Axes | None, table: pd.DataFrame, grouping: Grouping, exact: bool, label: str
+) -> Axes:
     """Draw each column against the index; an ``exact`` path is linear between its rows."""
     ax, name = axes(ax), str(table.index.name)
+    entering = _order_of_entry(table, grouping)
     table = table.sort_index()
     x, coef = table.index.to_numpy(), table.to_numpy()
     if exact and len(x) > 1:
         # Straight pieces are curves on a log axis.
         fine = np.union1d(np.geomspace(x[1] / 3, 1.5 * x[-1], 300), x[1:])
         x, coef = fine, np.column_stack([np.interp(fine, x, column) for column in coef.T])
-    size = np.abs(coef).max(0)
-    ranked = np.argsort(-size, kind="stable")[: max(1, np.count_nonzero(size))]
-    named, others = ranked[:NAMED_LINES], ranked[NAMED_LINES:]
     shown = np.isfinite(x) & ((x > 0) | (name == "bound"))
+    x, coef = x[shown], coef[shown]
+    named, others = entering[:NAMED_TERMS], entering[NAMED_TERMS:]
     ax.axhline(0, color="black", linewidth=0.6)
-    ax.plot(x[shown], coef[shown][:, others], color=GREY, linewidth=0.6)
-    lines = ax.plot(x[shown], coef[shown][:, named])
-    labels = [text(label) for label in table.columns[named]]
-    ax.legend(lines, labels, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
+    ax.plot(x, coef[:, np.isin(grouping.of_column, others)], color=GREY, linewidth=0.6)
+    lines = [
+        ax.plot(x, coef[:, grouping.of_column == term], color=f"C{i}")[0]
+        for i, term in enumerate(named)
+    ]
+    labels = [text(grouping.names[term]) for term in named]
+    place = {"loc": "center left", "bbox_to_anchor": (1, 0.5)}
+    ax.legend(lines, labels, title="in order of entry", frameon=False, **place)
     _value_axis(ax, name)
-    ax.set_ylabel(_coefficient_label(per_sd))
+    ax.set_ylabel(label)
     return ax
 
 
@@ -87,8 +116,23 @@ def draw_tuning(ax: Axes | None, table: pd.DataFrame, chosen: float, method: str
     return ax
 
 
+def draw_sizes(ax: Axes | None, table: pd.DataFrame, chosen: int, method: str) -> Axes:
+    """Draw the best ``score`` with at most so many ``terms``, and its ``se`` if there is one."""
+    ax = axes(ax)
+    usable = table[np.isfinite(table["score"]) & table.get("eligible", True)]
+    best = usable.sort_values("score").drop_duplicates("terms").sort_values("terms")
+    best = best[best["score"] == best["score"].cummin()]
+    label = "best score ± 1 standard error" if "se" in best else "best score"
+    ax.errorbar(best["terms"], best["score"], best.get("se"), fmt="o-", color=BLUE, label=label)
+    ax.axvline(chosen, color=ORANGE, linestyle="--", label=f"chosen: {chosen}")
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.set(xlabel="most terms allowed", ylabel=f"score by {method}")
+    ax.legend(loc="upper center")
+    return ax
+
+
 def draw_intervals(
-    ax: Axes | None, draws: np.ndarray, mode: pd.Series, prob: float, total: int, per_sd: bool
+    ax: Axes | None, draws: np.ndarray, mode: pd.Series, prob: float, total: int, axis_label: str
 ) -> Axes:
     """Draw an interval and a mean for each column of draws, beside its entry of the mode."""
     ax = _row_axes(ax, list(mode.index), total)
@@ -105,7 +149,7 @@ def draw_intervals(
         if which.any():
             style = {"color": ORANGE, "markerfacecolor": face, "markersize": 5}
             ax.plot(values[which], rows[which] + 0.25, "D", label=label, **style)
-    ax.set_xlabel(_coefficient_label(per_sd))
+    ax.set_xlabel(axis_label)
     ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, frameon=False, fontsize="small")
     return ax
 

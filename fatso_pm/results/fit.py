@@ -52,6 +52,7 @@ class Search(NamedTuple):
     values: np.ndarray | None
     folds: int | None
     rule: str
+    max_selected: int | None = None
 
 
 class Evidence(NamedTuple):
@@ -135,6 +136,12 @@ class Fit:
         """The predictors whose coefficients are not zero."""
         names = self.problem.names
         return [names[j] for j in np.flatnonzero(self.optimum.coefficients[: len(names)])]
+
+    @property
+    def selected_terms(self) -> list[str]:
+        """The terms with a coefficient that is not zero. A factor or a spline is one term."""
+        grouping = self.problem.grouping
+        return [grouping.names[g] for g in grouping.selected(self.optimum.coefficients)]
 
     @property
     def binding(self) -> list[str]:
@@ -302,6 +309,8 @@ class Fit:
     def plot(self, ax: Any = None) -> Any:
         """Draw the score of each value, with a standard error where there is one, and the choice.
 
+        After ``tune(max_selected=)``, draw the best score under each smaller limit too.
+
         Parameters
         ----------
         ax : matplotlib Axes, optional
@@ -318,10 +327,13 @@ class Fit:
         """
         if self.tuning is None:
             raise ValueError("This fit was not tuned: use the result of Regression.tune().")
-        from fatso_pm.results.figures import draw_tuning  # matplotlib is slow to import
+        from fatso_pm.results.figures import draw_sizes, draw_tuning  # matplotlib is slow to import
 
+        method = str(self.chosen_by).split(" with")[0]
+        if self.search and self.search.max_selected is not None:
+            return draw_sizes(ax, self.tuning, len(self.selected_terms), method)
         chosen = self.prior.arguments[str(self.tuning.index.name)]
-        return draw_tuning(ax, self.tuning, chosen, str(self.chosen_by).split(" with")[0])
+        return draw_tuning(ax, self.tuning, chosen, method)
 
     def _facts(self) -> list[str]:
         problem = self.problem
@@ -331,6 +343,8 @@ class Fit:
         prior = f"Prior: {self.prior}"
         if self.chosen_by:
             prior += f", chosen by {self.chosen_by}"
+        if self.search and self.search.max_selected is not None:
+            prior += f", with max_selected={self.search.max_selected}"
         numbers = [
             f"Selected {len(self.selected)} of {problem.p}",
             f"df {self.df:.3g}",

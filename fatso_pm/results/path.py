@@ -103,25 +103,25 @@ class Path:
         return coef.apply(lambda column: np.interp(k, knots, column)).rename(k)
 
     def plot(self, ax: Any = None, *, standardized: bool = True) -> Any:
-        """Draw each coefficient against the values, and name the ten largest.
+        """Draw each coefficient against the values, and name the first ten terms to enter.
 
         Parameters
         ----------
         ax : matplotlib Axes, optional
             Where to draw; by default a new figure.
         standardized : bool
-            Whether to show coefficients per standard deviation of their columns.
+            Whether to show coefficients per standard deviation of their columns. Factors and
+            splines stay in the user's units.
 
         Returns
         -------
         matplotlib Axes
         """
-        from fatso_pm.results.figures import draw_path  # matplotlib is slow to import
+        from fatso_pm.results.figures import coefficient_axis, draw_path  # matplotlib is slow
 
         problem = self.optima[0].problem
-        per_sd = standardized and problem.rows is not None
-        coef = problem.scaling.per_sd(self.coef) if per_sd else self.coef
-        return draw_path(ax, coef, self.exact, per_sd)
+        factors, label = coefficient_axis(problem, standardized)
+        return draw_path(ax, self.coef * factors, problem.grouping, self.exact, label)
 
     def __repr__(self) -> str:
         kind = "Exact path" if self.exact else "Path"

@@ -45,6 +45,7 @@ def _write_search(search: Search | None) -> Plain | None:
         "values": search.values,
         "folds": search.folds,
         "rule": search.rule,
+        "max_selected": search.max_selected,
     }
 
 
@@ -58,6 +59,7 @@ def _read_search(plain: Plain | None) -> Search | None:
         values=plain["values"],
         folds=plain["folds"],
         rule=plain["rule"],
+        max_selected=plain["max_selected"],
     )
 
 

@@ -97,7 +97,8 @@ def _retuning(fit: Fit) -> Settings:
             "retune=True deals new folds in each resample, so it cannot repeat leave-one-out or "
             "folds of your own. Tune with a number of folds, or keep the fit's strength."
         )
-    return Settings(how.method, how.over, how.values, how.folds, how.rule, progressbar=False)
+    settings = Settings(how.method, how.over, how.values, how.folds, how.rule)
+    return settings._replace(progressbar=False, max_selected=how.max_selected)
 
 
 def bootstrap(

@@ -1,7 +1,9 @@
 """What a search is asked for, and what it returns."""
 
+from numbers import Integral
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from fatso_pm.priors import Prior
@@ -31,6 +33,12 @@ class Settings(NamedTuple):
     random_seed: Any = 0
     n_jobs: int | None = None
     progressbar: bool = True
+    max_selected: int | None = None
+
+    def record(self, prior: Prior, values: np.ndarray | None) -> Search:
+        """Return what a fit keeps of the settings, given the checked values."""
+        dealt = int(self.folds) if isinstance(self.folds, Integral) else None
+        return Search(prior, self.method, self.over, values, dealt, self.rule, self.max_selected)
 
 
 class Choice(NamedTuple):

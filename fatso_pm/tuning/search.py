@@ -3,20 +3,19 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from numbers import Integral
 
 import numpy as np
 import pandas as pd
 
-from fatso_pm.errors import ConvergenceError, NoModeError, one_of
+from fatso_pm.errors import ConvergenceError, NoModeError, count, one_of
 from fatso_pm.observations import Observations
 from fatso_pm.priors import Prior
-from fatso_pm.results.fit import Search
 from fatso_pm.solvers.modes import Mode, ModeFinder
 from fatso_pm.tuning.choice import DEFAULT_FOLDS, METHODS, Choice, Settings, default_settings
 from fatso_pm.tuning.folds import Fold, leave_one_out, read_folds
 from fatso_pm.tuning.grids import grid, grid_finder, require_tunable, simplest_first, with_strength
 from fatso_pm.tuning.scores import CrossValidation, criterion, out_of_fold
+from fatso_pm.tuning.small import count_terms, search_small
 from fatso_pm.tuning.strength import (
     MOST_DECADES,
     STRIDE,
@@ -213,7 +212,9 @@ def _search_holding_parameter(
     choice = search(ModeFinder(problem.at_parameter(held)), settings, observations, folds)
     with suppress(ConvergenceError, NoModeError):
         joint = finder.at(choice.prior)
-        if 1 / JUMP < _information(joint) / _information(choice.mode) < JUMP:
+        has_jumped = not 1 / JUMP < _information(joint) / _information(choice.mode) < JUMP
+        limit = settings.max_selected
+        if not has_jumped and (limit is None or count_terms(joint) <= limit):
             return choice._replace(mode=joint)
     return choice._replace(held=held)
 
@@ -227,6 +228,8 @@ def search(
     """Return the best mode on these folds, or without any by the criterion of the settings."""
     if finder.problem.family.unknown_parameter:
         return _search_holding_parameter(finder, settings, observations, folds)
+    if settings.max_selected is not None:
+        return search_small(finder, settings, observations, folds)
     over, prior = settings.over, finder.problem.prior
     if over == "k":
         finder = finder.under(prior.at("k", 1.0))
@@ -242,12 +245,11 @@ def search(
     best, table = found.choose(), found.table
     if not found.over_strength:
         table["k"] = [tried.k for tried in found.priors]
-    dealt = int(settings.folds) if isinstance(settings.folds, Integral) else None
     return Choice(
         mode=found.modes[best] or finder.at(found.priors[best]),
         prior=found.priors[best],
         table=table.set_index(pd.Index(found.values, name=over)).iloc[shown],
-        search=Search(prior, settings.method, over, values, dealt, settings.rule),
+        search=settings.record(prior, values),
     )
 
 
@@ -257,6 +259,9 @@ def tune(finder: ModeFinder, settings: Settings) -> Choice:
     if one_of("rule", settings.rule, ["min", "1se"]) == "1se" and method not in ("cv", "loo"):
         raise ValueError("rule='1se' needs the standard errors of method='cv' or 'loo'.")
     require_tunable(problem.prior, settings.over)
+    if settings.max_selected is not None:
+        limit = count("max_selected", settings.max_selected, 0)
+        settings = settings._replace(max_selected=limit)
     if problem.rows is None:
         if method in ("gcv", "bic"):
             raise ValueError("An estimate does not say how many rows it had: use method='aic'.")

@@ -63,6 +63,7 @@ def stored_objects():
         "tuned fit": shaped.tune("bic"),
         "empty fit": formula(plain).tune("aic", values=[np.inf]),
         "fit over ratio": formula(plain, prior=priors.fatso(k=0.1)).tune(over="ratio", rule="1se"),
+        "small fit": formula(plain).tune("bic", max_selected=1),
         "fit with a bound": formula(plain, prior=priors.lasso(bound=0.9)).find_map(),
         "fused fit": formula(plain, prior=priors.fused_lasso(k=9)).find_map(),
         "fit under curved rules": formula(
