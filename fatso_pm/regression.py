@@ -32,6 +32,7 @@ from fatso_pm.tuning.bootstrap import bootstrap
 from fatso_pm.tuning.choice import Choice, Settings
 from fatso_pm.tuning.path import find_path
 from fatso_pm.tuning.search import find_mode, tune
+from fatso_pm.tuning.small import warn_if_empty_by_default
 
 # PyMC takes seconds to import and a mode does not need it, so methods import it as they must.
 if TYPE_CHECKING:
@@ -476,12 +477,8 @@ class Regression:
         choice.mode.checked()
         fit = choice.as_fit(problem)
         self._warn_of_misfit(fit)
-        if max_selected and fit.k == np.inf and not problem.penalty.kinked.any():
-            warnings.warn(
-                f"priors.{self.prior} keeps all terms or none. For a fit between those, use "
-                "priors.fatso() or priors.lasso().",
-                stacklevel=2,
-            )
+        if max_selected is not None:
+            warn_if_empty_by_default(fit, max_selected)
         return fit
 
     def bootstrap(

@@ -125,7 +125,7 @@ def draw_sizes(ax: Axes | None, table: pd.DataFrame, chosen: int, method: str) -
     label = "best score ± 1 standard error" if "se" in best else "best score"
     ax.errorbar(best["terms"], best["score"], best.get("se"), fmt="o-", color=BLUE, label=label)
     ax.axvline(chosen, color=ORANGE, linestyle="--", label=f"chosen: {chosen}")
-    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     ax.set(xlabel="most terms allowed", ylabel=f"score by {method}")
     ax.legend(loc="upper center")
     return ax

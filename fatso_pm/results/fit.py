@@ -345,8 +345,11 @@ class Fit:
             prior += f", chosen by {self.chosen_by}"
         if self.search and self.search.max_selected is not None:
             prior += f", with max_selected={self.search.max_selected}"
+        selected = f"Selected {len(self.selected)} of {problem.p}"
+        if (terms := len(problem.grouping.names)) < problem.p:
+            selected += f", in {len(self.selected_terms)} of {terms} terms"
         numbers = [
-            f"Selected {len(self.selected)} of {problem.p}",
+            selected,
             f"df {self.df:.3g}",
             *(f"{name} {value:.4g}" for name, value in self.parameters.items()),
             f"optimality {self.optimality:.0e}",

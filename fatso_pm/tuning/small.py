@@ -1,5 +1,6 @@
 """Find the best fit with at most so many terms. See docs/choosing.md, "A small model"."""
 
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -9,9 +10,13 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from fatso_pm.constraints.feasibility import find_point
+from fatso_pm.constraints.rules import ball
 from fatso_pm.errors import ConvergenceError, NoModeError
 from fatso_pm.observations import Observations
 from fatso_pm.priors import Prior
+from fatso_pm.problem import Problem
+from fatso_pm.results.fit import Fit
 from fatso_pm.solvers.modes import Mode, ModeFinder
 from fatso_pm.tuning.choice import Choice, Settings
 from fatso_pm.tuning.folds import Fold
@@ -21,6 +26,7 @@ from fatso_pm.tuning.strength import bounds_at, mode_for, strength_grid
 
 # However strong, FATSO keeps every signal near the largest. Only ratios near 1 keep very few.
 RATIOS = np.array([1.001, 1.01, 1.03, 1.1, 1.2, 1.5, 2.0, 3.0, 5.0, 10.0])
+TIE_BREAKER = 1 + 1e-6  # a ratio for when the leading signals are closer than any of those
 BISECTIONS = 6  # of the grid's step in which the number of terms passes the limit
 # Without rules, a path that has passed twice the limit by this many terms does not come back.
 NO_RETURN = 10
@@ -88,7 +94,32 @@ def _on_default_grid(
             if (last := _at_limit(finder, over, before, after, limit)) is not before:
                 found.append(last)
         found.append(after)
-    return found
+    return found if finder.can_be_empty else _without_arbitrary_start(found)
+
+
+def _could_be_dropped(problem: Problem, term: int) -> bool:
+    """Say whether the term is penalised, and the rules allow it to be zero."""
+    columns = np.zeros(problem.size)
+    columns[: problem.p] = problem.grouping.of_column == term
+    without = problem.scaling.rules_from_user(problem.rules) & ball("", columns, 0.0)
+    return bool(problem.penalised @ columns) and find_point(without) is not None
+
+
+def _without_arbitrary_start(run: list[Candidate]) -> list[Candidate]:
+    """Drop the fits that a free choice of the penalty makes worse than no predictors at all.
+
+    Under a rule such as a sum of 1, a strong penalty keeps whichever columns are cheapest to it.
+    """
+    if not run:
+        return run
+    start = run[0].mode
+    without_predictors = start.finder.loss.value(np.zeros(start.problem.size))
+    useful = [each for each in run if each.mode.loss <= without_predictors]
+    if 0 < len(useful) < len(run):
+        terms = start.problem.grouping.selected(start.coefficients)
+        if any(_could_be_dropped(start.problem, term) for term in terms):
+            return useful
+    return run
 
 
 def _candidates(
@@ -97,7 +128,9 @@ def _candidates(
     """Return a run of fits for each selectivity, from the strongest penalty to the weakest."""
     prior, over = finder.problem.prior, settings.over
     if over in prior.selectivities:
-        shapes = [prior.at(over, value) for value in grid(finder, over, settings.values)]
+        is_default = over == prior.limits_size and settings.values is None
+        values = RATIOS if is_default else grid(finder, over, settings.values)
+        shapes = [prior.at(over, value) for value in values]
         if not prior.learned:
             modes = [mode_for(finder, shape) for shape in shapes]
             pairs = zip(shapes, modes, strict=True)
@@ -112,6 +145,10 @@ def _candidates(
     else:
         shapes = [prior]
     runs = [_on_default_grid(finder, shape, over, observations, limit) for shape in shapes]
+    if prior.limits_size and settings.over == "k" and limit:
+        if all(count_terms(each.mode) > limit for run in runs for each in run):
+            finest = prior.at(prior.limits_size, TIE_BREAKER)
+            runs.insert(0, _on_default_grid(finder, finest, over, observations, limit))
     if over == "k" and finder.can_be_empty:
         runs[0] = _along(finder, shapes[0], over, np.array([np.inf]), limit) + runs[0]
     return runs
@@ -134,8 +171,9 @@ def _scores(
 def _too_large(runs: list[list[Candidate]], limit: int) -> ValueError:
     fewest = min(count_terms(candidate.mode) for run in runs for candidate in run)
     return ValueError(
-        f"No fit has at most {limit} terms; the smallest has {fewest}. Unpenalised terms count, as "
-        "do those that rules keep from zero. Raise max_selected, or give other `values`."
+        f"No fit that was tried has at most {limit} terms; the smallest has {fewest}. Unpenalised "
+        "terms count, and rules, `values` or a given strength can keep others from zero. Raise "
+        "max_selected."
     )
 
 
@@ -180,3 +218,15 @@ def search_small(
         table[name] = [each.prior.arguments[name] for each in small]
     values = None if settings.values is None else grid(finder, over, settings.values)
     return Choice(best.mode, best.prior, table.set_index(over), settings.record(prior, values))
+
+
+def warn_if_empty_by_default(fit: Fit, limit: int) -> None:
+    """Warn the caller of `Regression.tune` if the empty model had no rival within the limit."""
+    assert fit.tuning is not None
+    if fit.k == np.inf and fit.tuning["terms"].max() == len(fit.selected_terms) < limit:
+        warnings.warn(
+            f"The empty model was the only fit that was tried with at most {limit} terms. More "
+            "enter at once, as under a ridge or among copies of a column. Raise max_selected, or "
+            "use priors.lasso().",
+            stacklevel=3,
+        )

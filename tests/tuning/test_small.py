@@ -104,6 +104,7 @@ def test_a_factor_or_a_spline_counts_once():
     reg = fp.Regression("y ~ a + bs(t, df=5) + g", data, prior=priors.lasso())
     fit = reg.tune(max_selected=2)
     assert fit.selected_terms == ["bs(t, df=5)", "g"] and len(fit.selected) > 4
+    assert "in 2 of 3 terms" in repr(fit)
     assert fit.coef["a"] == 0 != reg.tune().coef["a"]
     assert arrays(X, Y).find_map().selected_terms == arrays(X, Y).find_map().selected
 
@@ -138,9 +139,29 @@ def test_an_estimate():
     assert reg.tune("aic", max_selected=2).selected == ["x0", "x2"]
 
 
-def test_a_ridge_says_that_it_keeps_all_or_none():
-    with pytest.warns(UserWarning, match="keeps all terms or none"):
-        assert not arrays(X, Y, prior=priors.ridge()).tune(max_selected=3).selected
+@pytest.mark.parametrize("reg", [arrays(X, Y, prior=priors.ridge()), arrays(X[:, [0, 0, 1]], Y)])
+def test_an_empty_model_that_had_no_rival_says_so(reg):
+    with pytest.warns(UserWarning, match="empty model was the only fit") as caught:
+        assert not reg.tune(max_selected=1).selected
+    assert caught[0].filename == __file__
+
+
+def test_signals_that_nearly_tie_are_told_apart():
+    Z = np.c_[X[:, 0], X[:, 0] + 1e-4 * Y, X[:, 1]]
+    assert arrays(Z, Y).tune(max_selected=1).selected == ["x1"]
+
+
+@pytest.mark.parametrize("prior", [priors.fatso(), priors.lasso()], ids=repr)
+def test_a_vertex_that_the_penalty_picks_is_no_selection(prior):
+    rng = np.random.default_rng(0)
+    Z = rng.normal(size=(200, 4)) * [1, 1, 1, 0.8]
+    y = Z @ [0.7, 0.3, 0, 0] + 0.3 * rng.normal(size=200)
+    reg = arrays(Z, y, prior=prior, constraints=c.simplex())
+    assert arrays(Z, y, prior=priors.lasso(k=1e6), constraints=c.simplex()).find_map().coef["x3"]
+    with pytest.raises(ValueError, match="the smallest has 2"):
+        reg.tune(max_selected=1)
+    # A term that a rule itself keeps from zero is no such accident.
+    assert arrays(Z, y, prior=prior, constraints="x3 >= 1").tune(max_selected=1).selected == ["x3"]
 
 
 @pytest.mark.parametrize(
