@@ -13,7 +13,7 @@ def misfit(problem: Problem, x: np.ndarray, is_tuned: bool) -> str | None:
     """Return the family's complaint about the residuals at ``x``, if the family is to blame.
 
     Shrinkage and rules leave large residuals too, so the unpenalised, unrestricted fit decides.
-    Where that is out of reach, ``x`` decides if its strength was tuned, and otherwise nothing does.
+    Where that is out of reach, ``x`` decides if it was tuned freely, and otherwise nothing does.
     """
     family, response = problem.family, problem.response
     complaint = family.misfit(problem.eta(x), response, int(np.count_nonzero(x)))

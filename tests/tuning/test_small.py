@@ -158,8 +158,9 @@ def test_a_vertex_that_the_penalty_picks_is_no_selection(prior):
     y = Z @ [0.7, 0.3, 0, 0] + 0.3 * rng.normal(size=200)
     reg = arrays(Z, y, prior=prior, constraints=c.simplex())
     assert arrays(Z, y, prior=priors.lasso(k=1e6), constraints=c.simplex()).find_map().coef["x3"]
-    with pytest.raises(ValueError, match="the smallest has 2"):
+    with pytest.raises(ValueError, match="No fit that was tried has at most 1"):
         reg.tune(max_selected=1)
+    assert np.mean((y - reg.tune(max_selected=3).predict()) ** 2) < y.var()
     # A term that a rule itself keeps from zero is no such accident.
     assert arrays(Z, y, prior=prior, constraints="x3 >= 1").tune(max_selected=1).selected == ["x3"]
 
