@@ -8,10 +8,7 @@ from fatso_pm.errors import floats, one_of
 from fatso_pm.observations import Observations
 from fatso_pm.priors import Prior
 from fatso_pm.solvers.modes import ModeFinder
-from fatso_pm.tuning.strength import (
-    bounds_at,
-    strength_grid,
-)
+from fatso_pm.tuning.strength import bounds_at, strength_grid
 
 SELECTIVITIES = np.array([1.05, 1.1, 1.2, 1.5, 2.0, 3.0, 5.0, 10.0, 30.0, 100.0])
 

@@ -23,6 +23,7 @@ UNVERIFIED = (ConvergenceError, InfeasibleError, NoModeError)
 INSIDE_CEILING = 1e-9
 # Singular values below this share of the largest are 0, and leverages tie to as many digits.
 RANK_TOLERANCE, LEVERAGE_DIGITS = 1e-10, 10
+TIED = 1e-12  # scores that differ by this share differ by rounding
 
 
 def rescaled(prior: Prior, share: float) -> Prior:
@@ -209,3 +210,9 @@ def criterion(
     places = np.flatnonzero([mode is not None for mode in modes])
     table = pd.DataFrame({"score": score, "df": df}, places).reindex(range(len(modes)))
     return table.assign(eligible=table.index.isin(places[df <= most_df]))
+
+
+def eligible_scores(table: pd.DataFrame) -> np.ndarray:
+    """Return a table's scores, and infinity for the values that may not be chosen."""
+    allowed = table["score"].notna() & table.get("eligible", True)
+    return table["score"].where(allowed, np.inf).to_numpy()

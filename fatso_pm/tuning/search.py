@@ -14,7 +14,7 @@ from fatso_pm.solvers.modes import Mode, ModeFinder
 from fatso_pm.tuning.choice import DEFAULT_FOLDS, METHODS, Choice, Settings, default_settings
 from fatso_pm.tuning.folds import Fold, leave_one_out, read_folds
 from fatso_pm.tuning.grids import grid, grid_finder, require_tunable, simplest_first, with_strength
-from fatso_pm.tuning.scores import CrossValidation, criterion, out_of_fold
+from fatso_pm.tuning.scores import TIED, CrossValidation, criterion, eligible_scores, out_of_fold
 from fatso_pm.tuning.small import count_terms, search_small
 from fatso_pm.tuning.strength import (
     MOST_DECADES,
@@ -27,9 +27,8 @@ from fatso_pm.tuning.strength import (
 )
 from fatso_pm.tuning.tables import observations_of
 
-# Scores tie when they differ by rounding. On the default grid they also tie within a thousandth of
-# one observation's deviance, or a score that falls towards k = 0 would draw the grid out for ever.
-ROUNDING = 1e-12
+# On the default grid, scores tie within a thousandth of one observation's deviance, or a score that
+# falls towards k = 0 would draw the grid out for ever.
 NEGLIGIBLE = 1e-3
 # A joint mode has jumped if it changes the data's weight against the prior by this factor.
 JUMP = 1.5
@@ -112,8 +111,7 @@ class _Search:
     @property
     def scores(self) -> np.ndarray:
         """The scores, and infinity for the values that may not be chosen."""
-        allowed = self.table["score"].notna() & self.table.get("eligible", True)
-        return self.table["score"].where(allowed, np.inf).to_numpy()
+        return eligible_scores(self.table)
 
     def _one_observation(self, best: float) -> float:
         """Return how much one observation's deviance adds to a score."""
@@ -127,7 +125,7 @@ class _Search:
     def within(self, allowance: float = 0.0) -> np.ndarray:
         """Return the places whose score ties with the best, or exceeds it by ``allowance``."""
         settings, best = self.settings, self.scores.min()
-        tie = ROUNDING * abs(best)
+        tie = TIED * abs(best)
         if settings.values is None and self.over_strength:
             tie = NEGLIGIBLE * self._one_observation(best)
         order = simplest_first(settings.over, self.values)

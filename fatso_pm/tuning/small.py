@@ -21,7 +21,7 @@ from fatso_pm.solvers.modes import Mode, ModeFinder
 from fatso_pm.tuning.choice import Choice, Settings
 from fatso_pm.tuning.folds import Fold
 from fatso_pm.tuning.grids import grid, grid_finder, simplest_first, with_strength
-from fatso_pm.tuning.scores import CrossValidation, criterion
+from fatso_pm.tuning.scores import TIED, CrossValidation, criterion, eligible_scores
 from fatso_pm.tuning.strength import bounds_at, mode_for, strength_grid
 
 # However strong, FATSO keeps every signal near the largest. Only ratios near 1 keep very few.
@@ -30,7 +30,6 @@ TIE_BREAKER = 1 + 1e-6  # a ratio for when the leading signals are closer than a
 BISECTIONS = 6  # of the grid's step in which the number of terms passes the limit
 # Without rules, a path that has passed twice the limit by this many terms does not come back.
 NO_RETURN = 10
-ROUNDING = 1e-12  # scores that differ by this share tie
 
 
 class Candidate(NamedTuple):
@@ -179,9 +178,8 @@ def _too_large(runs: list[list[Candidate]], limit: int) -> ValueError:
 
 def _best(table: pd.DataFrame, rule: str) -> int:
     """Return the place of the best score, or of the fewest terms within a standard error of it."""
-    allowed = table["score"].notna() & table.get("eligible", True)
-    scores = table["score"].where(allowed, np.inf)
-    allowance = ROUNDING * abs(scores.min())
+    scores = eligible_scores(table)
+    allowance = TIED * abs(scores.min())
     if rule == "1se":
         allowance += np.nan_to_num(table["se"].iloc[scores.argmin()])
     close = table[scores <= scores.min() + allowance]
