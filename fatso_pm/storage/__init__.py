@@ -104,7 +104,7 @@ def load(path: str | os.PathLike) -> Any:
             raise StorageError(
                 f"Cannot open {name!r}: it is damaged, or pickle.dump did not write it "
                 f"({type(error).__name__}: {error}). For a posterior use az.from_netcdf, and for a "
-                "file of joblib.dump use joblib.load."
+                "file of joblib.dump use joblib.load; if 0.1.0 wrote that, see the changelog."
             ) from error
     if not unpickler.met_this_package:
         raise StorageError(
