@@ -15,7 +15,9 @@ plugins:
 nav:
   - index.md
   - regression.md
+  - selection.md
   - formulas.md
+  - terms.md
   - constraints.md
   - choosing.md
   - families.md

@@ -119,16 +119,19 @@ def smallest_p_value(experiment: Experiment, replications: int) -> tuple[float, 
     """Test each quantity's ranks for uniformity; return the worst, Bonferroni-adjusted, by name.
 
     Squares of the coefficients are ranked too, since a symmetric error leaves their own ranks be.
+    Ties, as among exact zeros, are broken at random.
     """
-    rng, rows = np.random.default_rng(0), []
+    rng, ties, rows = np.random.default_rng(0), np.random.default_rng(1), []
     for seed in range(replications):
         truth, data = experiment.simulate(rng)
         posterior, row = experiment.fit(data, seed), {}
         draws = {name: posterior[name].to_numpy()[0, ::THIN] for name in truth}
         for values in (truth, draws):
             values["sum of squares"] = (values["beta"] ** 2).sum(-1)
+            values["number of zeros"] = (values["beta"] == 0).sum(-1)
         for name, value in truth.items():
-            ranks = np.atleast_1d((draws[name] < value).sum(0))
+            tied = ties.integers(1 + (draws[name] == value).sum(0))
+            ranks = np.atleast_1d((draws[name] < value).sum(0) + tied)
             row |= {name + f"[{j}]" * (len(ranks) > 1): rank for j, rank in enumerate(ranks)}
         rows.append(row)
     tests = {
@@ -151,9 +154,11 @@ FAULTS: dict[str, Callable[[], Experiment]] = {
 }
 
 
-def results(replications: int) -> Iterator[list[str]]:
+def results(
+    experiments: dict[str, Callable[[], Experiment]], replications: int
+) -> Iterator[list[str]]:
     """Yield each experiment's worst quantity, its p-value and the verdict at the 0.1% level."""
-    for name, make in (EXPERIMENTS | FAULTS).items():
+    for name, make in experiments.items():
         p, worst = smallest_p_value(make(), replications)
         shown = f"{p:.2g}" if p > 1e-10 else "below 1e-10"
         yield [name, worst, shown, "calibrated" if p > 1e-3 else "rejected"]

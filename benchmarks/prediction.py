@@ -53,24 +53,29 @@ def _scikit_learn(model: Any) -> Callable:
 
 
 @cache
-def _horseshoe_model(n: int, p: int) -> Any:
+def horseshoe_model(n: int, p: int, binary: bool = False) -> Any:
     """Piironen and Vehtari, "Sparsity information and regularization in the horseshoe and other
-    shrinkage priors": a guess of p / 3 effects, at most 10, and a t slab with scale 2."""
+    shrinkage priors": a guess of p / 3 effects, at most 10, and a t slab with scale 2.
+    For a binary response, 2 stands in for sigma."""
     guess = min(p / 3, 10)
     with pm.Model() as model:
-        sigma = pm.HalfNormal("sigma")
+        sigma = 2.0 if binary else pm.HalfNormal("sigma")
         local = pm.HalfCauchy("overall", 1) * pm.HalfCauchy("local", 1, shape=p)
         square = (local * sigma * guess / (p - guess) / n**0.5) ** 2
         slab = pm.InverseGamma("slab", 2, 8)
         scale = pm.math.sqrt(slab * square / (slab + square))
         beta = pm.Deterministic("beta", scale * pm.Normal("z", shape=p))
         mean = pm.Normal("level", 0, 2.5) + pm.Data("X", np.zeros((n, p))) @ beta
-        pm.Normal("observed", mean, sigma, observed=pm.Data("y", np.zeros(n)))
+        y = pm.Data("y", np.zeros(n))
+        if binary:
+            pm.Potential("observed", (y * mean - pm.math.log1pexp(mean)).sum())
+        else:
+            pm.Normal("observed", mean, sigma, observed=y)
     return nutpie.compile_pymc_model(model)
 
 
 def _horseshoe(X: np.ndarray, y: np.ndarray) -> Estimate:
-    model = _horseshoe_model(*X.shape).with_data(X=X, y=y / y.std())
+    model = horseshoe_model(*X.shape).with_data(X=X, y=y / y.std())
     idata = nutpie.sample(model, draws=500, chains=2, seed=0, target_accept=0.9, progress_bar=False)
     return _from_draws(idata.posterior["beta"] * y.std())
 
@@ -117,7 +122,8 @@ def trials(folder: Path | None, repeats: int) -> Iterator[tuple[str, np.ndarray]
         yield name, np.array([_trial(data, *split, effects) for data in sets])
 
 
-def _with_error(values: np.ndarray, digits: int) -> str:
+def with_error(values: np.ndarray, digits: int) -> str:
+    """Show a mean with its standard error."""
     return f"{values.mean():.{digits}f} ± {values.std(ddof=1) / len(values) ** 0.5:.{digits}f}"
 
 
@@ -126,12 +132,12 @@ def error_row(name: str, results: np.ndarray) -> list[str]:
     errors = results[..., 0].T
     best = errors[2 + errors[2:].mean(1).argmin()]
     excess = 100 * (errors[0] - best) / best.mean()
-    return [name, *(_with_error(error, 3) for error in errors), _with_error(excess, 1)]
+    return [name, *(with_error(error, 3) for error in errors), with_error(excess, 1)]
 
 
 def selection_rows(name: str, results: np.ndarray) -> list[list[str]]:
     """Give the numbers of true and of false effects that each method selects."""
     return [
-        [name, kind, *(_with_error(counts, 1) for counts in results[..., i].T)]
+        [name, kind, *(with_error(counts, 1) for counts in results[..., i].T)]
         for i, kind in ((1, "true"), (2, "false"))
     ]

@@ -12,6 +12,7 @@ from fatso_pm.constraints.labels import INTERCEPT, Labels
 from fatso_pm.constraints.rules import compile_rules
 from fatso_pm.constraints.sets import ConstraintSet
 from fatso_pm.design.dataset import Dataset, require_finite
+from fatso_pm.design.grouping import Grouping, named_groups
 from fatso_pm.errors import number
 from fatso_pm.families.base import Family
 from fatso_pm.families.response import Response
@@ -80,6 +81,22 @@ def _penalised(labels: Labels, unpenalized: Any) -> np.ndarray:
     return penalised
 
 
+def _terms(data: Dataset, labels: Labels, prior: Prior, standardised: bool) -> Grouping | None:
+    """Return the groups that the user named, or the terms with what their interactions contain."""
+    plain = data.encoder.grouping
+    if isinstance(prior.grouped_by, dict):
+        return named_groups(prior.grouped_by, labels, plain.is_coded)
+    numbers = {term.name: i for i, term in enumerate(data.terms) if term.labels}
+    contains = {
+        numbers[term.name]: [numbers[name] for name in term.contains if name in numbers]
+        for term in data.terms
+        if term.labels and numbers.keys() & term.contains
+    }
+    if prior.grouped_by is None or not standardised or not contains:
+        return None
+    return plain._replace(contains=contains)
+
+
 def _check_arguments(prior: Prior, family: Family, sigma: Any, standardize: Any) -> None:
     if not isinstance(prior, Prior):
         raise TypeError(
@@ -128,7 +145,8 @@ def build_problem(
         rules &= _below_ceiling(family, X, intercept, response.offset)
 
     penalised = _penalised(labels, unpenalized)
-    weights = prior.coefficient_weights(names, penalised)
+    terms = _terms(data, labels, prior, bool(standardize))
+    weights = prior.coefficient_weights(names, terms or data.encoder.grouping, penalised)
     penalised &= weights > 0
     if not penalised.any() and not prior.is_flat:
         raise ValueError("Every predictor is unpenalised: use prior=priors.flat().")
@@ -153,7 +171,8 @@ def build_problem(
         rows=rows,
         given_rows=len(data.kept),
         index=data.index,
-    )
+        terms=terms,
+    ).grouped()
     if not prior.is_adaptive and problem.all_rules is not rules:
         require_point(problem.all_rules)
     return problem

@@ -60,6 +60,9 @@ def canonical_ranks(problem: Problem, sample: Sample, *more: np.ndarray) -> np.n
     signal = np.bincount(sample.rows, response.mass * centred, len(problem.response.y))
     towards_y = matrix.transpose_times(signal)
     towards_y[np.abs(towards_y) <= SAME_ROW * (response.mass @ np.abs(centred))] = 0.0
+    if problem.groups is not None and problem.unit_length:
+        # Whole terms have orthogonal coordinates, in which no coding changes the projection.
+        towards_y = problem.groups.inverse @ problem.groups.pull(towards_y)
     general = np.zeros(matrix.size)
     general[np.argsort(problem.names)] = np.random.default_rng(0).normal(size=matrix.p)
     for direction in (towards_y, general):

@@ -6,10 +6,10 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from fatso_pm.errors import count, number, one_of
-from fatso_pm.posterior.naming import coefficient_draws
 from fatso_pm.results import Bootstrap, Fit, Path
 from fatso_pm.results.contours import draw_contours
 from fatso_pm.results.figures import coefficient_axis, draw_intervals
+from fatso_pm.results.naming import coefficient_draws
 
 __all__ = ["plot_contours", "plot_frequencies", "plot_intervals", "plot_path", "plot_tuning"]
 

@@ -15,6 +15,7 @@ from fatso_pm.constraints.sets import ConstraintSet
 from fatso_pm.design.dataset import require_finite
 from fatso_pm.design.frames import as_frame, vector
 from fatso_pm.design.grouping import Grouping
+from fatso_pm.design.groups import Groups, make_groups
 from fatso_pm.design.matrix import Matrix
 from fatso_pm.design.scaling import Scaling
 from fatso_pm.errors import listing
@@ -22,6 +23,7 @@ from fatso_pm.families.base import Family
 from fatso_pm.families.response import Response, finite
 from fatso_pm.penalty import Penalty
 from fatso_pm.priors.base import Prior
+from fatso_pm.priors.groups import TERMS
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,9 @@ class Problem:
     costs, cost_weight
         Minus the log density of each coefficient that the user gave a prior, by position. They join
         the loss times the weight, which is None where it is an unknown variance.
+    terms, groups
+        The terms, where they are not simply the formula's, and the coordinates in which the prior
+        takes each whole. Without ``groups`` it takes each column alone.
     """
 
     names: list[str]
@@ -113,6 +118,8 @@ class Problem:
     index: pd.Index | None = None
     costs: dict[int, Any] | None = None
     cost_weight: float | None = None
+    terms: Grouping | None = None
+    groups: Groups | None = None
 
     @property
     def p(self) -> int:
@@ -130,6 +137,25 @@ class Problem:
         return int(self.penalised.sum())
 
     @cached_property
+    def leading(self) -> np.ndarray:
+        """One position for each size that the prior applies to: of a coefficient, or of a group."""
+        if self.groups is None:
+            return np.flatnonzero(self.penalised)
+        return self.groups.first[self.penalised[self.groups.first]]
+
+    @property
+    def size_names(self) -> list[str]:
+        """The names of those coefficients or groups."""
+        if self.groups is None:
+            return [self.names[j] for j in self.leading]
+        return [self.grouping.names[term] for term in self.grouping.of_column[self.leading]]
+
+    @property
+    def n_sizes(self) -> int:
+        """The number of those sizes, which is the prior's ``p``."""
+        return len(self.leading)
+
+    @cached_property
     def n(self) -> float:
         """The number of observations, with weights and trials counted."""
         return float(self.response.mass.sum())
@@ -142,7 +168,7 @@ class Problem:
     @cached_property
     def grouping(self) -> Grouping:
         """The terms, and the columns of each."""
-        return self.new_data.encoder.grouping
+        return self.terms or self.new_data.encoder.grouping
 
     @property
     def row_numbers(self) -> np.ndarray:
@@ -173,6 +199,11 @@ class Problem:
         return np.where(self.penalised, self.weights, 1.0)
 
     @property
+    def to_prior(self) -> np.ndarray:
+        """What takes the size of a standardised coefficient, or of its group, to the prior."""
+        return self.scaling.prior_per_x if self.groups is None else self.groups.multipliers
+
+    @property
     def prior_multipliers(self) -> np.ndarray:
         """What takes each of the user's coefficients to the prior; 0 for what is unpenalised."""
         return self.penalised * self.scaling.prior_per_b * self.coefficient_weights
@@ -180,8 +211,8 @@ class Problem:
     @cached_property
     def penalty(self) -> Penalty:
         """The penalty at ``k = 1``, on the standardised coefficients."""
-        weights = self.prior.penalty_weights(self.n_penalised)
-        to_prior = self.scaling.prior_per_x * self.penalised
+        weights = self.prior.penalty_weights(self.n_sizes)
+        to_prior = self.to_prior * self.penalised
         differences = None
         if self.differences is not None and weights.fused:
             differences = self.scaling.rows_from_user(weights.fused * self.differences)
@@ -194,6 +225,7 @@ class Problem:
             ratio=weights.ratio,
             differences=differences,
             anchored=self.scaling.coefficient_rows(anchored)[0] if anchored else None,
+            groups=self.groups,
         )
 
     @cached_property
@@ -211,6 +243,12 @@ class Problem:
         family = repr(self.family)
         return self.rules.subset([i for i, by in enumerate(self.rules.sources) if by == family])
 
+    def at_corner(self, x: np.ndarray) -> np.ndarray:
+        """Mark the coefficients whose size is zero, or that of whose group is."""
+        if self.groups is None:
+            return x == 0
+        return ~self.groups.spread(self.groups.coordinates(x) != 0)
+
     def eta(self, x: np.ndarray) -> np.ndarray:
         """Return the linear predictor of the training rows, from standardised coefficients."""
         return self.matrix.times(x) + (self.response.offset + self.scaling.level)
@@ -226,15 +264,21 @@ class Problem:
             eta -= (flat @ self.scaling.means)[:, None] + self.response.mean_offset
         return eta.reshape(*b.shape[:-1], -1)
 
-    def mean(self, b: np.ndarray, data: Any, offset: Any) -> np.ndarray:
-        """Return the mean response at the rows of ``data``, or at the training rows."""
+    def rows_to_predict(self, data: Any, offset: Any) -> tuple[Any, np.ndarray]:
+        """Return the columns and the offset at the rows of ``data``, or at the training rows."""
         if data is not None:
             X = self.new_data.predictors(data)
-            offset = self.new_data.column("offset", data, offset, X.shape[0], 0.0)
-        elif self.rows is None or offset is not None:
+            return X, self.new_data.column("offset", data, offset, X.shape[0], 0.0)
+        if self.rows is None or offset is not None:
             raise ValueError("Pass the data to predict at.")
-        else:
-            X, offset = self.matrix.raw(), self.response.offset
+        return self.matrix.raw(), self.response.offset
+
+    def mean(self, b: np.ndarray, data: Any, offset: Any) -> np.ndarray:
+        """Return the mean response at the rows of ``data``, or at the training rows."""
+        return self.mean_at(b, *self.rows_to_predict(data, offset))
+
+    def mean_at(self, b: np.ndarray, X: Any, offset: np.ndarray) -> np.ndarray:
+        """Return the mean response at the rows of ``X``."""
         mean = self.family.mean(self.linear_predictor(b, X, offset))
         lost = ~np.isfinite(mean)
         if not self.family.has_intercept:
@@ -257,12 +301,28 @@ class Problem:
         weights = None if self.prior.is_adaptive else self.weights
         return replace(self, response=response, weights=weights)
 
+    def grouped(self) -> "Problem":
+        """Return the problem with the ``groups`` that its prior asks for, on these rows."""
+        if self.prior.grouped_by is None:
+            return self
+        groups = make_groups(
+            self.matrix,
+            self.response.mass,
+            self.grouping,
+            self.new_data.encoder.terms if self.prior.grouped_by == TERMS else [],
+            self.penalised,
+            self.scaling.prior_per_x,
+            standardised=self.unit_length is not None,
+            varies=self.matrix.intercept or not self.family.has_intercept,
+        )
+        return self if groups is None else replace(self, groups=groups)
+
     def take(self, rows: np.ndarray, response: Response) -> "Problem":
         """Return the problem on the predictors of some rows, standardised afresh."""
         X = self.matrix.raw(rows)
         matrix = standardise(X, response, self.family, self.matrix.intercept, self.centred)
         taken = None if self.rows is None else self.rows[rows]
-        return replace(self.with_response(response), matrix=matrix, rows=taken)
+        return replace(self.with_response(response), matrix=matrix, rows=taken).grouped()
 
     def unrestricted(self, prior: Prior) -> "Problem":
         """Return the problem under a plain prior, without the user's rules and other priors."""
@@ -273,4 +333,5 @@ class Problem:
             weights=np.ones(self.size),
             differences=None,
             costs=None,
+            groups=None if prior.grouped_by is None else self.groups,
         )

@@ -22,7 +22,7 @@ from fatso_pm.families.names import as_family
 from fatso_pm.geometry.parameters import variance_rule
 from fatso_pm.posterior.hyperpriors import Hyperpriors, check_given_priors
 from fatso_pm.problem import NewData, Problem
-from fatso_pm.results import Bootstrap, Fit, Path
+from fatso_pm.results import Bootstrap, Fit, Path, Selection
 from fatso_pm.results.overview import overview
 from fatso_pm.solvers.estimate import approximate_finder, signals
 from fatso_pm.solvers.misfit import misfit
@@ -542,7 +542,7 @@ class Regression:
         Returns
         -------
         DataFrame
-            A row and a column for each penalised predictor.
+            A row and a column for each penalised predictor, or for each whole term.
 
         Raises
         ------
@@ -552,7 +552,7 @@ class Regression:
         if self._problem.p > MAX_RATIOS:
             raise ValueError(f"signal_ratios is limited to {MAX_RATIOS:,} predictors.")
         sizes = signals(self._hyperpriors.problem)
-        names = list(compress(self._problem.labels, self._problem.penalised))
+        names = self._problem.size_names
         with np.errstate(divide="ignore", invalid="ignore"):
             return pd.DataFrame(np.divide.outer(sizes, sizes), names, names)
 
@@ -640,6 +640,58 @@ class Regression:
         self._warn_of_misfit(None)
         return idata
 
+    def select(
+        self,
+        rate: float = 0.1,
+        *,
+        draws: int | None = None,
+        chains: int = 4,
+        random_seed: Any = None,
+        progressbar: bool = True,
+    ) -> Selection:
+        """Return which terms matter, and how sure that is, from FATSO with a point mass at zero.
+
+        Signs, orders and shapes within a term hold in every draw, and leave its prior inclusion as
+        it is. Terms that a rule ties together or keeps from zero stay in.
+
+        Parameters
+        ----------
+        rate : float
+            The expected share of the selected terms that may be false, or have the wrong sign.
+        draws : int, optional
+            For each chain. By default the run goes on until every inclusion probability has a Monte
+            Carlo error of at most 0.02, and is thinned to 1,000 draws a chain.
+        chains : int
+            They run in threads.
+        random_seed : int or Generator, optional
+            What the chains draw with.
+        progressbar : bool
+            Whether a long run shows one.
+
+        Returns
+        -------
+        Selection
+            It comes with a `ConvergenceWarning` if the probabilities have not settled, or if
+            Ctrl-C stopped the run.
+
+        Raises
+        ------
+        ValueError
+            If the prior is not FATSO, or the family, a rule or the size is not supported. The
+            message names which.
+
+        Examples
+        --------
+        >>> reg = Regression.from_estimate([6, 0, -5], np.eye(3), constraints="x1 >= 0")
+        >>> reg.select(random_seed=0).selected
+        ['x0', 'x2']
+        """
+        from fatso_pm.posterior.selection.sampling import select
+
+        found = select(self._hyperpriors, rate, draws, chains, random_seed, progressbar)
+        self._warn_of_misfit(None)
+        return found
+
     def summary(
         self, idata: "DataTree", fit: Fit | None = None, **as_az_summary: Any
     ) -> pd.DataFrame:
@@ -702,7 +754,7 @@ class Regression:
         ValueError
             If ``idata`` has other predictors or another family, or as `Fit.predict` does.
         """
-        from fatso_pm.posterior.predictive import predict
+        from fatso_pm.results.predictive import predict
 
         return predict(self._problem, idata, data, offset, trials, random_seed)
 

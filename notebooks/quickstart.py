@@ -1,4 +1,4 @@
-"""A FATSO regression on the prostate data: the sparse mode, the posterior and a forest plot."""
+"""Three answers on the prostate data: a sparse mode, the posterior and inclusion probabilities."""
 
 from pathlib import Path
 
@@ -10,15 +10,22 @@ from fatso_pm.plots import plot_intervals
 
 data = pd.read_csv(Path(__file__).parents[1] / "data" / "prostate_1996.csv")
 reg = fp.Regression("lpsa ~ .", data)
-print(reg, "The first run compiles the solver and the sampler; later runs reuse them.", sep="\n\n")
+print(reg, "The first run compiles the solver and the samplers; later runs reuse them.", sep="\n\n")
 
-# The sparsest mode that cross-validation cannot tell from the best; reg.find_map() gives the best.
-fit = reg.tune(rule="1se")
-print(f"\n{fit}\n\nSelected: {', '.join(fit.selected)}\n")
+print("\n1. A sparse mode: the best fit with at most three terms\n")
+fit = reg.tune(max_selected=3)
+print(fit)
 
+print("\n2. The posterior: how uncertain each coefficient is\n")
 idata = reg.sample(random_seed=1)
 print(reg.summary(idata, fit).round(3).to_string())
 
-plot_intervals(fit, idata)
-plt.savefig("forest.png", dpi=110)
+print("\n3. Inclusion probabilities: which predictors matter, and how sure that is\n")
+found = reg.select(random_seed=1)
+print(f"{found}\n\nSelected: {', '.join(found.selected)}")
+
+_, (left, right) = plt.subplots(1, 2, figsize=(11, 3.8), layout="constrained")
+plot_intervals(fit, idata, ax=left)
+found.plot(right)
+plt.savefig("forest.png", dpi=100)
 print("\nSaved forest.png")

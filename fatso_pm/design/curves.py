@@ -11,6 +11,7 @@ import itertools
 import math
 from dataclasses import dataclass
 
+import numpy as np
 from scipy import sparse
 
 from fatso_pm.constraints.labels import Selection, Shape, TermView
@@ -31,7 +32,8 @@ def _corners(predictor: Predictor, reduced: bool) -> sparse.csr_array:
     if isinstance(predictor, Spline):
         points = sparse.eye_array(predictor.size, format="csr")
         return points[:, 1:] if reduced or not predictor.first_column else points
-    return sparse.csr_array([[0.0], [1.0]])
+    origin_and_axes = sparse.eye_array(predictor.width + 1, predictor.width, k=-1, format="csr")
+    return origin_and_axes[:, 1:] if reduced else origin_and_axes
 
 
 def _corner_names(predictor: Predictor) -> list[str]:
@@ -49,6 +51,30 @@ def _at_corners(block: Block, chosen: dict[Predictor, int]) -> sparse.csr_array:
         product = sparse.kron(rows, product, format="csr")
     product.eliminate_zeros()
     return product
+
+
+def at_cells(terms: list[Term], term: Term) -> sparse.csc_array:
+    """Return the columns of a term, and of those that it contains, at all of its corners.
+
+    Each of the model's other ``terms`` has a 1 in its first column, as at a level of its own.
+    """
+    counts = [_corners(predictor, False).shape[0] for predictor in term.predictors]
+    corner = dict(zip(term.predictors, np.indices(counts).reshape(len(counts), -1), strict=True))
+    columns = []
+    for other in terms:
+        if not other.labels:
+            continue
+        if other is not term and other.name not in term.contains:
+            first = sparse.eye_array(1, len(other.columns), format="csr")
+            columns.append(first[np.zeros(math.prod(counts), int)])
+            continue
+        for block in other.blocks:
+            # In a block's rows, the first predictor's corner varies fastest.
+            last_first = block.predictors[::-1]
+            shape = [counts[term.predictors.index(predictor)] for predictor in last_first]
+            rows = np.ravel_multi_index([corner[predictor] for predictor in last_first], shape)
+            columns.append(_at_corners(block, {})[rows])
+    return sparse.hstack(columns, format="csc")
 
 
 def _curve_labels(

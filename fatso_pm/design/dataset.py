@@ -34,7 +34,13 @@ class ArrayEncoder:
     @property
     def grouping(self) -> Grouping:
         """A term for each column."""
-        return Grouping(self.names, np.arange(len(self.names)), np.zeros(len(self.names), bool))
+        p = len(self.names)
+        return Grouping(self.names, np.arange(p), np.zeros(p, bool), {})
+
+    @property
+    def terms(self) -> list:
+        """The terms of a formula, of which there are none."""
+        return []
 
     def encode(self, data: Any) -> Any:
         """Return the design matrix for new rows."""

@@ -123,7 +123,7 @@ class FormulaEncoder:
         """The columns of each term."""
         of_column = np.repeat(np.arange(len(self.terms)), [len(t.labels) for t in self.terms])
         is_coded = np.array([term.is_coded for term in self.terms])
-        return Grouping([term.name for term in self.terms], of_column, is_coded[of_column])
+        return Grouping([term.name for term in self.terms], of_column, is_coded[of_column], {})
 
     def encode(self, data: Any) -> np.ndarray:
         """Return the columns at the rows of the data."""

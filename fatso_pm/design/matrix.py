@@ -15,6 +15,9 @@ LARGE_MEAN = 10.0
 SQUARE_ROUNDING, VALUE_ROUNDING = 1e-13, 1e-15
 # With under one coefficient in this many non-zero, copying their columns beats a full product.
 FEW_USED = 25
+# Dense columns are multiplied as sparse ones if under one value in this many is not zero, as with a
+# factor of many levels. About so many rows are looked at.
+MOSTLY_ZERO, ROWS_SEEN = 50, 100
 
 
 def _less_full_columns(values: sparse.csc_array, amounts: np.ndarray) -> tuple[Any, np.ndarray]:
@@ -108,22 +111,30 @@ class Matrix:
 
     @cached_property
     def stored(self) -> tuple[Any, np.ndarray]:
-        """``values`` and ``centre``, with large means already taken out of sparse columns."""
-        if not sparse.issparse(self.values):
-            return self.values, self.centre
-        large = np.abs(self.centre) > LARGE_MEAN * self.spread
-        values, taken = _less_full_columns(self.values, self.centre * (large | self.constant))
-        return values, self.centre - taken
+        """``values`` and ``centre`` for products, with large means taken out of sparse columns."""
+        large = self.centre * ((np.abs(self.centre) > LARGE_MEAN * self.spread) | self.constant)
+        if sparse.issparse(self.values):
+            values, taken = _less_full_columns(self.values, large)
+            return values, self.centre - taken
+        some_rows = self.values[:: 1 + len(self.values) // ROWS_SEEN] - large
+        if np.count_nonzero(some_rows) * MOSTLY_ZERO < some_rows.size:
+            return sparse.csc_array(self.values - large), self.centre - large
+        return self.values, self.centre
 
     def raw(self, rows: Any = slice(None)) -> Any:
         """Return rows of the user's columns."""
         return self.values[rows] + (0 if sparse.issparse(self.values) else self.shift)
 
-    def centred(self) -> tuple[Any, bool]:
-        """Return the user's columns, less their means unless they are sparse, and say which."""
-        if sparse.issparse(self.values):
-            return self.values, False
-        return self.values - self.centre, True
+    def centred(self) -> tuple[Any, np.ndarray]:
+        """Return the user's columns less some amounts, and those: the means, if they are dense."""
+        values, centre = self.stored
+        if sparse.issparse(values):
+            return values, self.shift + (self.centre - centre)
+        return values - centre, self.shift + centre
+
+    def standardised(self, values: Any, columns: np.ndarray) -> np.ndarray:
+        """Return other rows of some of the user's columns, standardised as these rows were."""
+        return (values - self.shift[columns] - self.centre[columns]) / self.spread[columns]
 
     def dense_rows(self, rows: slice) -> np.ndarray:
         """Return some rows of the standardised predictors, without the intercept."""
@@ -187,7 +198,7 @@ class Matrix:
         """Return ``columns(left).T @ W @ columns(right)``."""
         if callable(weights):
             return self.columns(left).T @ weights(self.columns(right))
-        if sparse.issparse(self.values):
+        if sparse.issparse(self.stored[0]):
             a, a_centre, a_spread = self._pick(left)
             b, b_centre, b_spread = self._pick(right)
             product = (a.T @ (sparse.diags_array(weights) @ b)).toarray()

@@ -10,6 +10,7 @@ The intercept, if there is one, is the last coefficient. No other file knows the
 """
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -81,6 +82,14 @@ class Scaling:
     def rows_from_user(self, rows: sparse.csr_array) -> sparse.csr_array:
         """Rewrite linear functions of ``b`` as functions of ``x``, up to constants."""
         return rows @ self._jacobian
+
+    def slope_rows_to_user(self, rows: sparse.csr_array) -> sparse.csr_array:
+        """Rewrite linear functions of the slopes of ``x`` as functions of ``b``."""
+        return rows @ sparse.diags_array(self._x_per_b)
+
+    def slope_directions_to_user(self, directions: Any) -> sparse.csr_array:
+        """Rewrite columns that move the slopes of ``x`` as columns that move those of ``b``."""
+        return (sparse.diags_array(1 / self._x_per_b) @ directions).tocsr()
 
     def coefficient_rows(self, places: list[int]) -> tuple[sparse.csr_array, np.ndarray]:
         """Return rows and constants such that ``b[places] = rows @ x + constants``."""

@@ -66,6 +66,13 @@ class Term:
         return any(isinstance(p, Factor | Spline) for p in self.predictors)
 
     @property
+    def spans_intercept(self) -> bool:
+        """Whether it has a column for every level of its factors, so that they add up to 1."""
+        if len(self.blocks) != 1 or any(self.blocks[0].reduced):
+            return False
+        return all(isinstance(p, Factor) for p in self.predictors)
+
+    @property
     def has_cells(self) -> bool:
         """Whether it crosses levels or pieces, of which some combinations may have no rows."""
         several = any(isinstance(p, Factor) or p.width > 1 for p in self.predictors)

@@ -64,6 +64,10 @@ class Cost:
         with self._lock, np.errstate(all="ignore"):
             return _Values(*self._function(np.clip(points, self.lower, self.upper)))
 
+    def log_densities(self, points: np.ndarray) -> np.ndarray:
+        """Return the prior's log density at many points."""
+        return -self._at(*points).costs
+
     @cached_property
     def width(self) -> float:
         """About how far from ``inside`` the cost first changes by one nat; infinite if never."""

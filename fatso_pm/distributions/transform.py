@@ -86,8 +86,8 @@ class _ConditionalMap:
             axes = constant(affine.axes)
             u = prior_sd * z + pt.dot(axes, (self.sd - prior_sd) * pt.dot(z, axes) + self.mean)
         if affine.root.ndim == 2:
-            step = pt.dot(constant(affine.root), u)
-            root_log_det = np.linalg.slogdet(affine.root).logabsdet
+            step = dot(affine.root, u)
+            _, root_log_det = affine.inverted_root
         else:
             step = constant(affine.root) * u
             root_log_det = np.log(affine.root).sum()
@@ -100,7 +100,8 @@ class _ConditionalMap:
         prior_sd = self.scale_ratio
         step = y - self.centre
         if affine.root.ndim == 2:
-            u = pt.dot(np.linalg.inv(affine.root), step)
+            inverse, _ = affine.inverted_root
+            u = dot(inverse, step)
         else:
             u = step / affine.root
         if affine.axes is None:

@@ -11,6 +11,7 @@ from scipy import optimize, special
 
 from fatso_pm.errors import number
 from fatso_pm.families.base import Family, LogLinearCounts, Parameter
+from fatso_pm.families.compiled import CompiledLikelihood, LikelihoodTerm
 from fatso_pm.families.response import Response, counts
 
 # Alpha is sought in this range. Above it, no count that floating point holds well could tell the
@@ -208,3 +209,7 @@ class NegativeBinomial(LogLinearCounts):
         rng: np.random.Generator,
     ) -> np.ndarray:
         return rng.poisson(rng.gamma(parameter, mean / parameter))
+
+    @override
+    def compiled(self, response: Response) -> CompiledLikelihood:
+        return CompiledLikelihood(LikelihoodTerm.NEGATIVE_BINOMIAL, self.alpha or math.nan)

@@ -194,4 +194,4 @@ class Quantile(IdentityLink):
 
     @override
     def compiled(self, response: Response) -> CompiledLikelihood:
-        return CompiledLikelihood(LikelihoodTerm.QUANTILE, quantile=self.q)
+        return CompiledLikelihood(LikelihoodTerm.QUANTILE, parameter=self.q)

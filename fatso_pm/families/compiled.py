@@ -21,6 +21,7 @@ class LikelihoodTerm(IntEnum):
     POISSON = 6
     QUANTILE = 7
     COX = 8
+    NEGATIVE_BINOMIAL = 9
 
 
 class RiskSets(NamedTuple):
@@ -39,8 +40,8 @@ class RiskSets(NamedTuple):
 
 
 class CompiledLikelihood(NamedTuple):
-    """A term, and what it needs beyond the response."""
+    """A term, and what it needs beyond the response. Its ``parameter`` is a quantile, or alpha."""
 
     term: LikelihoodTerm
-    quantile: float = 0.0
+    parameter: float = 0.0
     risk_sets: RiskSets | None = None

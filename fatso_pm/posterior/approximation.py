@@ -6,8 +6,10 @@ docs/mathematics.md, "Whitening".
 
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from fatso_pm.constraints.sets import ConstraintSet
 from fatso_pm.distributions.graph import evaluate
@@ -90,6 +92,8 @@ class Approximation:
         problem = self.problem
         on_prior_scale = self.shrinkage.marginal_sd * self.first_scale
         penalised = on_prior_scale / problem.scaling.prior_per_b / problem.coefficient_weights
+        if (terms := self.shrinkage.terms) is not None:
+            penalised[: self.size] = terms.marginal_sd * self.first_scale
         return np.where(problem.penalised, penalised, self.hyper.coefficient_scales)
 
     @property
@@ -193,7 +197,8 @@ class Approximation:
             return self.location
         pilot = self.problem.scaling.to_user(self.hyper.pilot)[: self.size]
         held = self.problem.penalised[: self.size] | self.rules.involved
-        return np.where(held, self.location, pilot)
+        mean = np.where(held, self.location, pilot)
+        return mean if self.shrinkage.terms is None else self.shrinkage.terms.from_prior @ mean
 
     @cached_property
     def _centre(self) -> np.ndarray:
@@ -201,17 +206,45 @@ class Approximation:
 
     @cached_property
     def _stand_in_sd(self) -> np.ndarray:
+        """That of each coefficient, or of each coordinate of a whole term."""
         problem, sd = self.problem, self.units.copy()
         sd[problem.p :] += np.abs(problem.scaling.means) @ sd[: problem.p]
+        if (terms := self.shrinkage.terms) is not None:
+            sd[problem.penalised] = terms.coordinate_sd(self.first_scale)
         return (sd * np.where(problem.penalised, 1, VAGUE))[: self.size]
 
-    def _prior_root(self, dense: bool) -> np.ndarray:
-        """Return a root of the prior's covariance in the chart, or of its diagonal part."""
-        chart, weights = self.chart, 1 / self._stand_in_sd
-        if dense and (chart.chains or chart.basis.nnz > chart.dimension):
-            _, values, axes = np.linalg.svd(chart.pull(np.diag(weights)), full_matrices=False)
+    @cached_property
+    def _prior_rows(self) -> Any:
+        """Linear functions of the coefficients that the stand-in makes standard normal."""
+        weights, terms = sparse.diags_array(1 / self._stand_in_sd), self.shrinkage.terms
+        return weights if terms is None else weights @ terms.mixing(np.zeros(self.size))[1]
+
+    @cached_property
+    def _mixing(self) -> tuple[Any, Any]:
+        """The chart's map from the coordinates of the terms that have no rules, and its inverse."""
+        if self.shrinkage.terms is None:
+            return None, None
+        chart, own = self.chart, sparse.eye_array(self.size)
+        return tuple(
+            sparse.eye_array(chart.dimension) + chart.inverse @ (matrix - own) @ chart.basis
+            for matrix in self.shrinkage.terms.mixing(self.rules.involved)
+        )
+
+    @property
+    def _diagonal_root(self) -> np.ndarray:
+        """A root of the diagonal part of the prior's covariance in the chart, before `_mixing`."""
+        return ((1 / self._stand_in_sd) ** 2 @ self.chart.basis**2) ** -0.5
+
+    def _prior_root(self) -> Any:
+        """Return a root of the prior's covariance in the chart, or of the part that is cheap."""
+        chart, (mixing, _) = self.chart, self._mixing
+        is_mixed = chart.chains or chart.basis.nnz > chart.dimension or mixing is not None
+        if is_mixed and chart.dimension <= whitening.DENSE:
+            rows = chart.pull(self._prior_rows.toarray())
+            _, values, axes = np.linalg.svd(rows, full_matrices=False)
             return axes.T / values @ axes
-        return (weights**2 @ chart.basis**2) ** -0.5
+        root = self._diagonal_root
+        return root if mixing is None else mixing @ sparse.diags_array(root)
 
     def _normal_prior(self, j: int) -> tuple[float, float]:
         """Return the mean and sd of an unpenalised coefficient's prior, or of the default."""
@@ -251,13 +284,13 @@ class Approximation:
         data_rows, data_targets = self._data_rows()
         prior_rows, prior_targets = self._unpenalised_rows()
         rows, targets = np.r_[data_rows, prior_rows], np.r_[data_targets, prior_targets]
-        gap = (chart.point(self._centre) - self._stand_in_mean) / self._stand_in_sd
+        gap = self._prior_rows @ (chart.point(self._centre) - self._stand_in_mean)
         penalised = chart.projected_dimension(self.problem.penalised[: self.size])
         return whitening.LinearModel(
             chart.pull(rows),
             targets - rows @ chart.origin,
             self._centre,
-            self._prior_root(dense=chart.dimension <= whitening.DENSE),
+            self._prior_root(),
             float(gap @ gap),
             chart.dimension - penalised,
         )
@@ -305,5 +338,8 @@ class Approximation:
         information = precision @ chart.basis**2
         for chain in chart.chains:
             information[chain] = np.cumsum(information[chain][::-1])[::-1]
-        root = self.scale / self.first_scale * self._prior_root(dense=False)
-        return whitening.place_diagonal(chart, self._centre, root, information, mode)
+        root = self.scale / self.first_scale * self._diagonal_root
+        mixing, unmixing = self._mixing
+        if mixing is not None:
+            mode = self._centre + unmixing @ (mode - self._centre)
+        return whitening.place_diagonal(chart, self._centre, root, information, mode, mixing)

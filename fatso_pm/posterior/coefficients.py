@@ -6,10 +6,13 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.shape_utils import change_dist_size
+from scipy import sparse
 
-from fatso_pm.distributions.graph import constant, put, take, vector_logp
+from fatso_pm.distributions.graph import constant, dot, put, take, vector_logp
 from fatso_pm.distributions.laws import Law, LawRV
 from fatso_pm.posterior.hyperpriors import Hyperpriors
+from fatso_pm.posterior.terms import WholeTerms
+from fatso_pm.transforms.blocks import inverse_and_log_det
 
 
 class Coefficients(Law):
@@ -22,7 +25,7 @@ class Coefficients(Law):
 
     name = "Coefficients"
 
-    def __init__(self, hyper: Hyperpriors, size: int) -> None:
+    def __init__(self, hyper: Hyperpriors, size: int, terms: WholeTerms | None) -> None:
         problem = hyper.problem
         self.hyper = hyper
         self.size = size
@@ -33,7 +36,9 @@ class Coefficients(Law):
         if len(self.default):
             self.places.append(self.default)
         self.places += [np.array([j]) for j in self.given]
-        self.multipliers = np.where(problem.penalised, problem.prior_multipliers, 1)[:size]
+        multipliers = np.where(problem.penalised, problem.prior_multipliers, 1)[:size]
+        self.to_prior = sparse.diags_array(multipliers) if terms is None else terms.to_prior
+        self.from_prior, self.log_jacobian = inverse_and_log_det(self.to_prior)
         # The default prior of the intercept is on its value at the columns' means.
         self.means = np.append(problem.scaling.means, 0.0) if problem.p in self.default else None
 
@@ -49,10 +54,10 @@ class Coefficients(Law):
 
     @override
     def logp(self, value: Any, *params: Any) -> Any:
-        u = value * constant(self.multipliers)
+        u = dot(self.to_prior, value)
         if self.means is not None:
             u = u[..., -1].inc(pt.dot(value, constant(self.means)))
-        total = constant(np.log(self.multipliers).sum())  # the Jacobian of u
+        total = constant(self.log_jacobian)
         for place, dist in zip(self.places, params, strict=True):
             total += vector_logp(dist, take(u, place, self.size))
         return total
@@ -63,7 +68,8 @@ class Coefficients(Law):
         for place, dist in zip(self.places, params, strict=True):
             dist = change_dist_size(dist, size if dist.owner.op.ndim_supp else (*size, len(place)))
             dists.append(dist)
-            b = put(b, place, self.size, dist / self.multipliers[place])
+            b = put(b, place, self.size, dist)
+        b = dot(self.from_prior, b)
         if self.means is not None:
             b = b[..., -1].inc(-pt.dot(b, self.means))
         return LawRV.make(self, b, *dists)

@@ -13,17 +13,17 @@ from scipy import sparse
 from fatso_pm.constraints.labels import INTERCEPT
 from fatso_pm.distributions.pymc_private import NutpieProgressBarManager
 from fatso_pm.posterior.cases import Normal, as_half_normal, as_normal
-from fatso_pm.posterior.naming import observed_data
 from fatso_pm.posterior.plan import Posterior
+from fatso_pm.results.naming import observed_data
 from fatso_pm.samplers import nutpie_private
 from fatso_pm.samplers.adaptive import AdaptiveWalls
 from fatso_pm.samplers.chart import ChartMap
 from fatso_pm.samplers.density import Density, Draw
 from fatso_pm.samplers.hyperparameters import NOT_FREE, HalfNormal, Intercept, TiedScale
 from fatso_pm.samplers.intervals import IntervalWalls
-from fatso_pm.samplers.likelihoods import LinearPredictor, Observed, RiskFactors
+from fatso_pm.samplers.likelihoods import LinearPredictor, Observed, risk_factors
 from fatso_pm.samplers.polyhedron import PolyhedronWalls
-from fatso_pm.samplers.priors import Penalised, Unpenalised
+from fatso_pm.samplers.priors import Groups, Penalised, Unpenalised
 from fatso_pm.samplers.records import LinearMap, linear_map
 from fatso_pm.samplers.whitening import Whitening
 from fatso_pm.transforms.placement import (
@@ -164,7 +164,11 @@ def _rounding(posterior: Posterior, target_accept: float) -> np.ndarray:
     steepness = slope_per_prior_sd / np.sqrt(1 + typical.information * prior_variance)
     cubes = ROUNDING_BUDGET * (1 - target_accept) ** 2 * steepness[: posterior.size] / shrinkage.p
     may_cross_zero = problem.penalised[: posterior.size] & ~posterior.rules.involved
-    return np.where(may_cross_zero, np.minimum(MOST_ROUNDING, np.cbrt(cubes)), 0.0)
+    rounding = np.where(may_cross_zero, np.minimum(MOST_ROUNDING, np.cbrt(cubes)), 0.0)
+    if shrinkage.terms is None:
+        return rounding
+    # A path all but never meets the corner of a group of several coordinates.
+    return rounding[problem.leading] * (np.bincount(shrinkage.terms.of_coordinate) == 1)
 
 
 def _penalised(posterior: Posterior, target_accept: float) -> Penalised:
@@ -176,10 +180,15 @@ def _penalised(posterior: Posterior, target_accept: float) -> Penalised:
         assert problem.differences is not None
         differences = linear_map(weights.fused * problem.differences[:, : posterior.size])
     linear, square = prior.scale_polynomial(p)
-    rank = differences.rows if prior.improper_because else p
+    rank = differences.rows if prior.improper_because else problem.n_penalised
+    multipliers, groups = problem.prior_multipliers[: posterior.size], Groups()
+    if (terms := posterior.shrinkage.terms) is not None:
+        multipliers = np.ones(p)
+        groups = Groups(linear_map(terms.to_prior[terms.penalised]), terms.of_coordinate)
     return Penalised(
         term=prior.compiled,
-        multipliers=problem.prior_multipliers[: posterior.size],
+        groups=groups,
+        multipliers=multipliers,
         ratio=weights.ratio,
         l1=weights.l1,
         l2=weights.l2,
@@ -213,16 +222,15 @@ def _likelihood(posterior: Posterior) -> tuple[LinearPredictor, Observed]:
     reduced = posterior.approximation.expansion.reduced
     if family.has_sigma and reduced is not None:
         columns, ones, y = reduced
-        centred = True
+        taken_from_columns = means
         offset = -problem.scaling.level * ones
         weights = np.ones(len(y))
     else:
-        columns, centred = problem.matrix.centred()
+        columns, taken_from_columns = problem.matrix.centred()
         y, offset, ones = family.observed(response), response.offset, np.ones(len(response.y))
         scales = 1.0 if hyper.working_scales is None else hyper.working_scales
         weights = response.weights / scales
 
-    taken_from_columns = means if centred else np.zeros(problem.p)
     if posterior.holds_intercept:
         level_row = np.append(taken_from_columns, 1.0)
     else:
@@ -232,12 +240,10 @@ def _likelihood(posterior: Posterior) -> tuple[LinearPredictor, Observed]:
 
     compiled = family.compiled(response)
     assert compiled is not None
-    risks = RiskFactors()
-    if (sets := compiled.risk_sets) is not None:
-        risks = RiskFactors(sets.group, sets.time, sets.count, sets.fraction)
+    risks = risk_factors(compiled.risk_sets)
     return (
         LinearPredictor(linear_map(columns), ones, level_row, offset),
-        Observed(compiled.term, y, weights, response.trials, problem.n, compiled.quantile, risks),
+        Observed(compiled.term, y, weights, response.trials, problem.n, compiled.parameter, risks),
     )
 
 

@@ -13,6 +13,7 @@ from fatso_pm.problem import Problem
 from fatso_pm.solvers.modes import ModeFinder
 from fatso_pm.tuning.search import find_mode
 
+ONE_OBSERVATION = 1.001  # weights that were scaled to sum to 1, with room for their rounding
 REACH = 2.0  # the usual prior serves a pilot whose strength is within this many of its scales
 
 
@@ -64,6 +65,15 @@ class Hyperpriors:
 
     problem: Problem
     given: dict[str, Any]
+
+    def require_observations(self) -> None:
+        """Refuse weights that were meant as shares, and leave next to no data."""
+        weights = self.problem.response.weights
+        if len(weights) > 1 and weights.sum() < ONE_OBSERVATION:
+            raise ValueError(
+                f"Weights count rows, and these sum to {weights.sum():.3g}: the posterior would "
+                "rest on one observation or less. Scale them to sum to the sample size."
+            )
 
     @cached_property
     def coefficients(self) -> dict[int, Any]:
@@ -118,10 +128,11 @@ class Hyperpriors:
         One scale serves all coefficients, so the many small ones would outvote a few huge ones,
         however clearly the data show those.
         """
-        problem, p = self.problem, self.problem.n_penalised
+        problem = self.problem
         if not problem.prior.learned or "strength" in self.parameters or self.pilot is None:
             return 0.0
-        floor = problem.prior.likeliest_scale(problem.penalty.value(self.pilot) / p, p) / REACH
+        mean_penalty = problem.penalty.value(self.pilot) / problem.n_penalised
+        floor = problem.prior.likeliest_scale(mean_penalty, problem.n_sizes) / REACH
         return floor if floor > usual_strength(problem) else 0.0
 
     @cached_property

@@ -21,8 +21,8 @@ from fatso_pm.distributions.restricted import Restricted
 from fatso_pm.distributions.supported import on_support
 from fatso_pm.distributions.transform import SetTransform
 from fatso_pm.posterior.coefficients import Coefficients
-from fatso_pm.posterior.naming import observed_name
 from fatso_pm.posterior.plan import Posterior
+from fatso_pm.results.naming import observed_name
 from fatso_pm.transforms.chart import make_chart
 from fatso_pm.transforms.placement import place_prior
 
@@ -162,7 +162,11 @@ def _prior_draw(posterior: Posterior, law: Coefficients, base: Any, scale_ratio:
         return draw_with(Refusal(IMPROPER_DRAWS), shape)
     only_penalised = not rules.involved[~penalised].any()
     # Under signs alone, a symmetric prior is folded over.
-    if prior.has_exact_draws and only_penalised and (signs := sign_pattern(rules)) is not None:
+    symmetric = only_penalised and prior.has_exact_draws
+    if (terms := posterior.shrinkage.terms) is not None:
+        symmetric &= bool(terms.groups.is_plain[: posterior.size][rules.involved].all())
+        only_penalised &= not terms.from_prior[penalised][:, ~penalised].nnz
+    if symmetric and (signs := sign_pattern(rules)) is not None:
         if law.means is None or not signs.any():
             return fold(base, signs, [])
     # Otherwise draws are made at the typical scale, and on a cone they can be rescaled.
@@ -183,7 +187,7 @@ def _prior_draw(posterior: Posterior, law: Coefficients, base: Any, scale_ratio:
 def _coefficients(posterior: Posterior, values: _Hyperparameters) -> Any:
     """Add the variable of the coefficients: their prior, restricted to the rules."""
     hyper, shrinkage, typical = posterior.hyper, posterior.shrinkage, posterior.approximation
-    law = Coefficients(hyper, posterior.size)
+    law = Coefficients(hyper, posterior.size, shrinkage.terms)
     base = law.given_penalised(shrinkage.dist(values.scale))
     # The prior's normaliser counts the dimensions that equalities have removed.
     log_mass = 0.0

@@ -35,7 +35,7 @@ def _target_accept(posterior: Posterior) -> float:
         return 0.98  # sigma and the strength trade off in a funnel
     if posterior.approximation.can_interpolate and len(posterior.rules):
         return 0.95  # the walls cut a thin slice, whose thickness follows sigma
-    if problem.prior.learned and posterior.shrinkage.p <= FEW_COEFFICIENTS:
+    if problem.prior.learned and problem.n_penalised <= FEW_COEFFICIENTS:
         return 0.95  # so few coefficients leave the strength spread over many decades
     plenty = problem.family.has_sigma and problem.n >= PLENTY_OF_ROWS * problem.size
     return 0.8 if plenty and not len(posterior.rules) else 0.85

@@ -16,8 +16,6 @@ from fatso_pm.posterior.shrinkage import Shrinkage, as_density
 from fatso_pm.solvers.existence import require_proper
 from fatso_pm.transforms.chart import require_chartable
 
-ONE_OBSERVATION = 1.001  # weights that were scaled to sum to 1, with room for their rounding
-
 
 class Posterior:
     """The checked parts of a posterior. `build_model` makes the PyMC model that defines it.
@@ -39,17 +37,12 @@ class Posterior:
             require_point(rules)
         require_chartable(self.rules)
         self._require_proper()
-        self.shrinkage = Shrinkage(problem, hyper.mean_working_scale)
+        self.shrinkage = Shrinkage(problem, hyper.mean_working_scale, self.holds_intercept)
         self.approximation = Approximation(hyper, self.shrinkage, self.rules)
 
     def _check_arguments(self) -> None:
         require_density(self.problem.rules)
-        weights = self.problem.response.weights
-        if len(weights) > 1 and weights.sum() < ONE_OBSERVATION:
-            raise ValueError(
-                f"Weights count rows, and these sum to {weights.sum():.3g}: the posterior would "
-                "rest on one observation or less. Scale them to sum to the sample size."
-            )
+        self.hyper.require_observations()
         for name, dist in self.hyper.parameters.items():
             if support_of(dist).lower < 0:
                 raise ValueError(
@@ -112,5 +105,5 @@ class Posterior:
     @cached_property
     def lost_dimensions(self) -> int:
         """How many dimensions equalities take from the penalised coefficients."""
-        chart = self.approximation.chart
-        return self.shrinkage.p - chart.projected_dimension(self.problem.penalised[: self.size])
+        chart, problem = self.approximation.chart, self.problem
+        return problem.n_penalised - chart.projected_dimension(problem.penalised[: self.size])

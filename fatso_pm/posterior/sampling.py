@@ -10,15 +10,14 @@ import xarray as xr
 
 from fatso_pm.distributions.graph import INTERPRETED
 from fatso_pm.errors import ConvergenceWarning
-from fatso_pm.posterior import predictive
 from fatso_pm.posterior.cases import why_not_compiled
 from fatso_pm.posterior.compiled import sample_compiled
 from fatso_pm.posterior.diagnostics import diagnose, finished_draws
 from fatso_pm.posterior.model import build_model
 from fatso_pm.posterior.options import read_options
 from fatso_pm.posterior.plan import Posterior
+from fatso_pm.results import predictive
 
-MAX_LOG_LIKELIHOOD = 2 * 10**7
 # In the transform's units: the sds of the proposals for starting points, and a slice's bracket,
 # which is wide enough to cross the gaps of a set that is not convex.
 START_SPREADS, BRACKET = np.geomspace(1, 30, 500), 50.0
@@ -94,7 +93,7 @@ def sample(
     if log_likelihood is None:
         sizes = idata["posterior"].sizes
         entries = sizes["chain"] * sizes["draw"] * len(problem.response.y)
-        log_likelihood = entries <= MAX_LOG_LIKELIHOOD and "var_names" not in options
+        log_likelihood = entries <= predictive.MAX_LOG_LIKELIHOOD and "var_names" not in options
     if log_likelihood:
         scales = posterior.hyper.working_scales
         idata["log_likelihood"] = predictive.log_likelihood(problem, idata, scales)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fatso_pm.posterior.terms import WholeTerms
 from fatso_pm.priors import Prior, flat
 from fatso_pm.problem import Problem
 
@@ -22,15 +23,26 @@ def as_density(prior: Prior) -> Prior:
 
 @dataclass(frozen=True)
 class Shrinkage:
-    """The prior on its own scale. ``mean_working_scale`` divides both penalty and loss."""
+    """The prior on its own scale. ``mean_working_scale`` divides both penalty and loss.
+
+    The coefficients' variable has the slopes, and the intercept too if it ``holds_intercept``.
+    """
 
     problem: Problem
     mean_working_scale: float
+    holds_intercept: bool = False
 
     @cached_property
     def p(self) -> int:
-        """The number of coefficients that it applies to."""
-        return self.problem.n_penalised
+        """The number of coefficients, or of whole terms, that it applies to."""
+        return self.problem.n_sizes
+
+    @cached_property
+    def terms(self) -> WholeTerms | None:
+        """The coordinates of the whole terms, if it has any."""
+        if self.problem.groups is None or self.prior.is_flat:
+            return None
+        return WholeTerms(self.problem, self.prior, self.problem.p + self.holds_intercept)
 
     @cached_property
     def prior(self) -> Prior:
@@ -40,6 +52,8 @@ class Shrinkage:
     @cached_property
     def marginal_sd(self) -> float:
         """Roughly the sd of one coefficient, as a multiple of the scale."""
+        if self.terms is not None:
+            return float(np.sqrt(np.mean(self.terms.sd**2)))
         return self.prior.marginal_sd(self.p)
 
     def given_scale(self, sigma: Any) -> Any:
@@ -53,8 +67,10 @@ class Shrinkage:
 
     def dist(self, scale: Any) -> Any:
         """Return the PyMC distribution."""
+        if self.terms is not None:
+            return self.prior.group_distribution(scale, self.terms.of_coordinate)
         differences = self.problem.differences
         if differences is not None:
             kept = np.flatnonzero(self.problem.penalised)
             differences = (differences[:, kept] / self.problem.prior_multipliers[kept]).tocsr()
-        return self.prior.distribution(scale, self.p, differences)
+        return self.prior.distribution(scale, self.problem.n_penalised, differences)

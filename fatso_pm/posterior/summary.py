@@ -11,9 +11,9 @@ import xarray as xr
 
 from fatso_pm.errors import ConvergenceError, NoModeError
 from fatso_pm.posterior.hyperpriors import unknown_parameters
-from fatso_pm.posterior.naming import coefficient_draws, observed_name
 from fatso_pm.problem import Problem
 from fatso_pm.results import Fit
+from fatso_pm.results.naming import coefficient_draws, observed_name
 
 MOST_RULES = 50
 DRAWS_TO_RANK = 100  # in each chain, which is enough to say which rules are tightest

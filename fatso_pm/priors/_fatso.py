@@ -1,17 +1,19 @@
 """The FATSO prior. See docs/mathematics.md, "FATSO is a squared norm"."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, override
 
 import numpy as np
 from scipy import sparse
 
 from fatso_pm.errors import given, number
+from fatso_pm.geometry.groups import typical_lengths
 from fatso_pm.geometry.parameters import norm_weight, scale_to_lam, selectivity
 from fatso_pm.geometry.volume import marginal_scale
 from fatso_pm.priors.base import PenaltyWeights, Prior
 from fatso_pm.priors.compiled import PriorTerm
+from fatso_pm.priors.groups import TERMS, Groups, read_groups
 
 DEFAULT_RATIO = 2.0
 # Near the lasso, a coefficient is about Laplace, whose log density falls sqrt(2) for each sd. That
@@ -27,6 +29,7 @@ def fatso(
     lam: float | None = None,
     k: float | None = None,
     scale: float | None = None,
+    groups: Any = TERMS,
 ) -> Prior:
     """The FATSO prior, with the penalty ``sum((abs(b) + alpha)**2)``.
 
@@ -38,6 +41,11 @@ def fatso(
     lam, k, scale : float, optional
         The strength, in at most one spelling. Left out, it is learned. ``scale`` is the standard
         deviation of one coefficient when all others are zero.
+    groups : "terms", None or dict
+        What is kept or dropped whole. With "terms", that is each factor, spline and interaction of
+        a formula, and no coding changes a prediction. With None each column stands alone, as in
+        the paper. A dict such as ``{"liver": ["g1", "g2"]}`` names groups of columns or terms, and
+        the columns that it does not list stand alone.
 
     Returns
     -------
@@ -47,7 +55,8 @@ def fatso(
     Raises
     ------
     ValueError
-        If a number is out of range, or the selectivity or the strength is given twice.
+        If a number is out of range, the selectivity or the strength is given twice, or ``groups``
+        has another form.
 
     Examples
     --------
@@ -56,7 +65,7 @@ def fatso(
     """
     if m is None and rho is None and ratio is None:
         ratio = DEFAULT_RATIO
-    return Fatso(m=m, rho=rho, ratio=ratio, lam=lam, k=k, scale=scale)
+    return Fatso(m=m, rho=rho, ratio=ratio, lam=lam, k=k, scale=scale, groups=read_groups(groups))
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -67,12 +76,14 @@ class Fatso(Prior):
     rho: float | None = None
     ratio: float | None = None
     scale: float | None = None
+    groups: Groups = field(default=TERMS, hash=False)
 
     name = "fatso"
     strengths = ("lam", "k", "scale")
     selectivities = ("m", "rho", "ratio")
     tunable = ("k", "m", "rho", "ratio")
     limits_size = "ratio"
+    default_groups = TERMS
     scale_meaning = "scale"
 
     def __post_init__(self) -> None:
@@ -95,6 +106,11 @@ class Fatso(Prior):
         ratio = self.ratio_for(p)
         return PenaltyWeights(fatso=math.sqrt(norm_weight(ratio, p)), ratio=ratio)
 
+    @property
+    @override
+    def grouped_by(self) -> Groups:
+        return self.groups
+
     @override
     def band(self, signals: np.ndarray) -> tuple[float, float]:
         spelled = selectivity(len(signals), ratio=self.ratio_for(len(signals)))
@@ -105,6 +121,16 @@ class Fatso(Prior):
         from fatso_pm.distributions.fatso import FATSO
 
         return FATSO.dist(ratio=self.ratio_for(p), scale=scale, shape=p)
+
+    @override
+    def group_distribution(self, scale: Any, of_coordinate: np.ndarray) -> Any:
+        from fatso_pm.distributions.groups import GroupFATSO
+
+        return GroupFATSO(of_coordinate, self.ratio_for(of_coordinate.max() + 1)).resized((), scale)
+
+    @override
+    def typical_lengths(self, dimensions: np.ndarray) -> np.ndarray:
+        return typical_lengths(dimensions, self.ratio_for(len(dimensions)))
 
     @override
     def marginal_sd(self, p: int) -> float:

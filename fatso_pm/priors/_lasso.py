@@ -9,9 +9,11 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from fatso_pm.design.grouping import Grouping
 from fatso_pm.errors import floats, one_of, unknown
 from fatso_pm.priors.base import PenaltyWeights, Prior
 from fatso_pm.priors.compiled import PriorTerm
+from fatso_pm.priors.groups import Groups, read_groups
 
 # For adaptive weights, a first coefficient counts as at least this share of the largest.
 LEAST_SHARE = 1e-8
@@ -23,6 +25,7 @@ def lasso(
     k: float | None = None,
     bound: float | None = None,
     weights: Any = None,
+    groups: Any = None,
 ) -> Prior:
     """The lasso, with the penalty ``sum(weights * abs(b))``.
 
@@ -35,6 +38,9 @@ def lasso(
         One for each predictor, as an array or by name; 0 leaves it unpenalised. "adaptive" takes
         ``1 / abs(b)`` from a first fit without rules: unpenalised if there are at least twice
         as many observations as coefficients, and a ridge otherwise.
+    groups : None, "terms" or dict
+        As for `fatso`. With groups this is the group lasso, whose penalty is the sum of their
+        sizes. The columns of a group share one weight, which may be given under the group's name.
 
     Returns
     -------
@@ -44,8 +50,8 @@ def lasso(
     Raises
     ------
     ValueError
-        If the strength or a weight is negative, the bound or a weight is infinite, or the strength
-        is given twice.
+        If the strength or a weight is negative, the bound or a weight is infinite, the strength is
+        given twice, or ``groups`` has another form or comes with ``bound``.
 
     Examples
     --------
@@ -64,7 +70,7 @@ def lasso(
             raise ValueError("The lasso's weights must be a list of finite numbers of at least 0.")
     if bound == math.inf:
         raise ValueError("bound must be finite; priors.flat() has no bound.")
-    return Lasso(lam=lam, k=k, bound=bound, weights=weights)
+    return Lasso(lam=lam, k=k, bound=bound, weights=weights, groups=read_groups(groups))
 
 
 @dataclass(frozen=True, repr=False, kw_only=True, eq=False)
@@ -73,10 +79,16 @@ class Lasso(Prior):
 
     bound: float | None = None
     weights: Any = None
+    groups: Groups = None
 
     name = "lasso"
     strengths = ("lam", "k", "bound")
     tunable = ("k", "bound")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.bound is not None and self.groups is not None:
+            raise ValueError("The group lasso has no form with a bound. Give, or vary, k.")
 
     def _key(self) -> tuple:
         weights = self.weights
@@ -84,7 +96,7 @@ class Lasso(Prior):
             weights = frozenset(weights.items())
         elif isinstance(weights, np.ndarray):
             weights = tuple(weights)
-        return self.lam, self.k, self.bound, weights
+        return self.lam, self.k, self.bound, weights, repr(self.groups)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Lasso) and self._key() == other._key()
@@ -101,21 +113,39 @@ class Lasso(Prior):
     def penalty_weights(self, p: int) -> PenaltyWeights:
         return PenaltyWeights(l1=1.0)
 
+    @property
     @override
-    def coefficient_weights(self, names: list[str], penalised: np.ndarray) -> np.ndarray:
+    def grouped_by(self) -> Groups:
+        return self.groups
+
+    @override
+    def coefficient_weights(
+        self, names: list[str], grouping: Grouping, penalised: np.ndarray
+    ) -> np.ndarray:
         weights, given = np.ones(len(penalised)), self.weights
         if given is None or self.is_adaptive:
             return weights
         if isinstance(given, dict):
-            for name in given.keys() - set(names):
-                raise unknown("coefficient in the lasso's weights", name, names)
-            given = np.array([given.get(name, 1.0) for name in names])
+            for name in given.keys() - {*names, *grouping.names}:
+                raise unknown("coefficient in the lasso's weights", name, names + grouping.names)
+            of_terms = np.array([given.get(name, 1.0) for name in grouping.names])
+            pairs = zip(names, of_terms[grouping.of_column], strict=True)
+            given = np.array([given.get(name, of_term) for name, of_term in pairs])
         if len(given) == len(names):
             weights[: len(names)] = given
         elif len(given) == penalised.sum():
             weights[penalised] = given
         else:
             raise ValueError(f"The lasso has {len(given)} weights, for {len(names)} predictors.")
+        if self.groups is not None:
+            shrunk = np.flatnonzero(penalised & (weights > 0))
+            terms, of_term = grouping.of_column[shrunk], np.zeros(len(grouping.names))
+            of_term[terms] = weights[shrunk]
+            for term in terms[of_term[terms] != weights[shrunk]]:
+                raise ValueError(
+                    f"The columns of {grouping.names[term]!r} have different weights, but a group "
+                    "has only one. Give it under the group's name."
+                )
         return weights
 
     @property
@@ -133,6 +163,16 @@ class Lasso(Prior):
         import pymc as pm
 
         return pm.Laplace.dist(0, scale, shape=p)
+
+    @override
+    def group_distribution(self, scale: Any, of_coordinate: np.ndarray) -> Any:
+        from fatso_pm.distributions.groups import GroupLaplace
+
+        return GroupLaplace(of_coordinate).resized((), scale)
+
+    @override
+    def typical_lengths(self, dimensions: np.ndarray) -> np.ndarray:
+        return np.sqrt(dimensions * (dimensions + 1))  # each is gamma, of that shape
 
     @property
     @override

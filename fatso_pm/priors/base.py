@@ -4,9 +4,10 @@ A prior is a frozen dataclass whose fields are the arguments of the function tha
 writes the abstract methods, and overrides the others where their defaults are wrong for it. No
 code outside this folder asks which prior it has. See "Adding a prior" in docs/development.md.
 
-A prior applies to the ``p`` penalised coefficients, on the prior's scale (see `Scaling`). As a
-density it is ``exp(-lam * penalty)``, normalised. The posterior spells its strength as a ``scale``,
-which grows as ``lam`` falls. See docs/mathematics.md, "Strength as a scale".
+A prior applies to ``p`` sizes: those of the penalised coefficients on the prior's scale (see
+`Scaling`), or with ``groups`` those of whole terms (see `Groups`). As a density it is
+``exp(-lam * penalty)``, normalised. The posterior spells its strength as a ``scale``, which grows
+as ``lam`` falls. See docs/mathematics.md, "Strength as a scale".
 """
 
 import math
@@ -18,8 +19,10 @@ import numpy as np
 from scipy import sparse
 
 from fatso_pm.constraints.labels import Labels
-from fatso_pm.errors import given, number, one_of
+from fatso_pm.design.grouping import Grouping
+from fatso_pm.errors import given, listing, number, one_of
 from fatso_pm.priors.compiled import PriorTerm
+from fatso_pm.priors.groups import Groups
 
 
 class PenaltyWeights(NamedTuple):
@@ -57,6 +60,8 @@ class Prior(metaclass=ABCMeta):
         The fields that a path or a search may vary.
     limits_size
         The selectivity that a search for a small model varies beside ``k``, if there is one.
+    default_groups
+        What its function takes for ``groups``, if that is left out.
     scale_meaning
         How a printed regression explains a learned strength.
     """
@@ -69,6 +74,7 @@ class Prior(metaclass=ABCMeta):
     selectivities: ClassVar[tuple[str, ...]] = ()
     tunable: ClassVar[tuple[str, ...]] = ("k",)
     limits_size: ClassVar[str | None] = None
+    default_groups: ClassVar[str | None] = None
     scale_meaning: ClassVar[str] = "a scale, falling in lam"
 
     def __post_init__(self) -> None:
@@ -82,12 +88,18 @@ class Prior(metaclass=ABCMeta):
     def arguments(self) -> dict[str, Any]:
         """The arguments that make this prior again, with the strength last. It is stored so."""
         names = [field.name for field in fields(self) if getattr(self, field.name) is not None]
+        if self.default_groups and self.grouped_by is None:
+            names.append("groups")
         names.sort(key=lambda name: name in self.strengths)
         return {name: getattr(self, name) for name in names}
 
     def __repr__(self) -> str:
-        shown = (f"{name}={_shown(value)}" for name, value in self.arguments.items())
-        return f"{self.name}({', '.join(shown)})"
+        shown = {name: _shown(value) for name, value in self.arguments.items()}
+        if self.grouped_by == self.default_groups:
+            shown.pop("groups", None)
+        elif isinstance(self.grouped_by, dict):
+            shown["groups"] = f"<{listing(self.grouped_by, 3)}>"
+        return f"{self.name}({', '.join(f'{name}={value}' for name, value in shown.items())})"
 
     # The strength
 
@@ -123,7 +135,14 @@ class Prior(metaclass=ABCMeta):
         """Whether there is no penalty at any strength."""
         return False
 
-    def coefficient_weights(self, names: list[str], penalised: np.ndarray) -> np.ndarray:
+    @property
+    def grouped_by(self) -> Groups:
+        """The argument ``groups``. With None, each column stands alone."""
+        return None
+
+    def coefficient_weights(
+        self, names: list[str], grouping: Grouping, penalised: np.ndarray
+    ) -> np.ndarray:
         """Return a multiplier for each coefficient in the L1 part. With 0 it is unpenalised."""
         return np.ones(len(penalised))
 
@@ -172,6 +191,14 @@ class Prior(metaclass=ABCMeta):
         Its density is ``exp(-lam_at(scale) * penalty)``, so a constant factor in the penalty
         cancels: any multiple of the ridge is ``Normal(0, scale)``.
         """
+
+    def group_distribution(self, scale: Any, of_coordinate: np.ndarray) -> Any:
+        """Return the same for coordinates in numbered groups, whose lengths it applies to."""
+        raise NotImplementedError(f"{self} has no groups.")
+
+    def typical_lengths(self, dimensions: np.ndarray) -> np.ndarray:
+        """Return roughly the root mean square of each group's length, at a scale of 1."""
+        raise NotImplementedError(f"{self} has no groups.")
 
     def scale_polynomial(self, p: int) -> tuple[float, float]:
         """Return ``a`` and ``b`` in ``1 / lam = a * scale + b * scale**2``."""

@@ -154,15 +154,40 @@ def draw_intervals(
     return ax
 
 
+def _draw_shares(
+    ax: Axes | None, shares: pd.Series, colours: pd.Series, keys: dict[str, str], most: int
+) -> Axes:
+    """Draw a bar for each of the ``most`` largest shares. ``keys`` says what each colour means."""
+    shown = shares.sort_values(ascending=False, kind="stable").iloc[: count("most", most, 1)]
+    ax = _row_axes(ax, list(shown.index), len(shares))
+    ax.barh(range(len(shown)), shown, color=colours[shown.index])
+    ax.set_xlim(0, 1)
+    handles = [Patch(color=colour, label=label) for colour, label in keys.items()]
+    ax.legend(handles=handles, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
+    return ax
+
+
 def draw_frequencies(ax: Axes | None, frequency: pd.Series, selected: list[str], most: int) -> Axes:
-    """Draw a bar for each of the ``most`` largest frequencies, and colour the selected ones."""
-    shown = frequency.sort_values(ascending=False, kind="stable").iloc[: count("most", most, 1)]
-    ax = _row_axes(ax, list(shown.index), len(frequency))
-    ax.barh(range(len(shown)), shown, color=np.where(shown.index.isin(selected), BLUE, GREY))
-    ax.set(xlim=(0, 1), xlabel="share of resamples in which it is selected")
-    keys = [
-        Patch(color=BLUE, label="selected on the original data"),
-        Patch(color=GREY, label="dropped"),
-    ]
-    ax.legend(handles=keys, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)
+    """Draw how often each predictor is selected, and colour those that the original fit selects."""
+    colours = pd.Series(np.where(frequency.index.isin(selected), BLUE, GREY), frequency.index)
+    keys = {BLUE: "selected on the original data", GREY: "dropped"}
+    ax = _draw_shares(ax, frequency, colours, keys, most)
+    ax.set_xlabel("share of resamples in which it is selected")
+    return ax
+
+
+def draw_inclusion(
+    ax: Axes | None,
+    inclusion: pd.Series,
+    selected: list[str],
+    kept: list[str],
+    rate: float,
+    most: int,
+) -> Axes:
+    """Draw the inclusion probabilities, and colour the terms that are selected or always in."""
+    colours = pd.Series(GREY, inclusion.index)
+    colours[selected], colours[kept] = BLUE, GREEN
+    keys = {BLUE: f"selected at the rate {rate:g}", GREY: "not selected"}
+    ax = _draw_shares(ax, inclusion, colours, keys | ({GREEN: "always in"} if kept else {}), most)
+    ax.set(xlabel="inclusion probability", ylabel=ax.get_ylabel().replace("predictors", "terms"))
     return ax

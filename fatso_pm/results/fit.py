@@ -69,13 +69,14 @@ class Evidence(NamedTuple):
         problem, solution = mode.problem, mode.solution
         threshold, nearness = np.inf, np.full(problem.size, np.nan)
         if mode.k < np.inf:
-            on_prior_scale = solution.threshold / problem.scaling.prior_per_x
+            on_prior_scale = solution.threshold / problem.to_prior
             per_weight = on_prior_scale / problem.coefficient_weights
             threshold = float(per_weight[problem.penalised].max(initial=0.0))
             dropped = problem.penalised & (mode.coefficients == 0) & (solution.threshold > 0)
-            nearness[dropped] = (
-                np.abs(solution.lagrangian_gradient[dropped]) / solution.threshold[dropped]
-            )
+            if problem.groups is not None:
+                dropped &= problem.at_corner(solution.x)
+            signals = problem.penalty.signals(solution.lagrangian_gradient)
+            nearness[dropped] = signals[dropped] / solution.threshold[dropped]
         return cls(tuple(mode.binding), mode.violation, threshold, nearness)
 
 
@@ -172,7 +173,8 @@ class Fit:
     def threshold(self) -> float:
         """The size that ``abs(x'residual)`` must exceed for a column to be selected.
 
-        It is on the prior's scale, and for a lasso with weights, per unit of weight.
+        It is on the prior's scale, and for a lasso with weights, per unit of weight. A whole term
+        of ``d`` orthogonal columns ``Q`` enters when ``norm(Q'residual) / sqrt(d)`` exceeds it.
         """
         return self.evidence.threshold
 
@@ -303,7 +305,7 @@ class Fit:
         """
         sizes = signals(self.problem)
         low, high = self.prior.band(sizes)
-        kept = self.optimum.coefficients[self.problem.penalised] != 0
+        kept = ~self.problem.at_corner(self.optimum.x)[self.problem.leading]
         return Band(low, high, bool(kept[sizes > high].all() and not kept[sizes < low].any()))
 
     def plot(self, ax: Any = None) -> Any:

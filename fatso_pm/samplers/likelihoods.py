@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fatso_pm.compiling import kernel
-from fatso_pm.families.compiled import LikelihoodTerm
+from fatso_pm.families.compiled import LikelihoodTerm, RiskSets
 from fatso_pm.linalg import add_multiple, dot
 from fatso_pm.samplers.records import (
     NO_FLOATS,
@@ -68,11 +68,18 @@ class RiskFactors(NamedTuple):
     fraction: Floats = NO_FLOATS
 
 
+def risk_factors(sets: RiskSets | None) -> RiskFactors:
+    """Return a family's risk sets as the density reads them."""
+    if sets is None:
+        return RiskFactors()
+    return RiskFactors(sets.group, sets.time, sets.count, sets.fraction)
+
+
 class Observed(NamedTuple):
     """What the likelihood observes in each row, and the number ``n`` of observations.
 
     A Gaussian's ``y`` and ``weights`` are those of the few rows that a QR factorisation leaves.
-    Only a binomial reads ``trials``.
+    Only a binomial reads ``trials``. The ``parameter`` is a quantile, or alpha.
     """
 
     term: LikelihoodTerm
@@ -80,7 +87,7 @@ class Observed(NamedTuple):
     weights: Floats
     trials: Floats
     n: float
-    quantile: float
+    parameter: float
     risks: RiskFactors
 
 
@@ -108,12 +115,37 @@ def poisson(data: Any, eta: np.ndarray, d_eta: np.ndarray) -> float:
 
 
 @kernel(error_model="numpy")
+def negative_binomial(data: Any, eta: np.ndarray, d_eta: np.ndarray) -> float:
+    """Return ``-sum(w * (y * log(1 + alpha / mean) + alpha * log(1 + mean / alpha)))``."""
+    y, weights, alpha = floats(data.y), floats(data.weights), data.parameter
+    total, log_alpha = 0.0, math.log(alpha)
+    for i in range(len(eta)):
+        excess = eta[i] - log_alpha
+        small, share = softplus(-abs(excess))
+        total -= weights[i] * ((y[i] + alpha) * small + max(alpha * excess, -y[i] * excess))
+        of_mean, of_alpha = (1 - share, share) if excess > 0 else (share, 1 - share)
+        d_eta[i] = weights[i] * (y[i] * of_alpha - alpha * of_mean)
+    return total
+
+
+@kernel(error_model="numpy")
+def parameter_term(data: Any) -> float:
+    """Return what `negative_binomial` leaves out that depends on alpha."""
+    y, weights, alpha = floats(data.y), floats(data.weights), data.parameter
+    total, of_alpha = 0.0, math.lgamma(alpha)
+    for i in range(len(y)):
+        if y[i] > 0:
+            total += weights[i] * (math.lgamma(y[i] + alpha) - of_alpha)
+    return total
+
+
+@kernel(error_model="numpy")
 def quantile(data: Any, eta: np.ndarray, d_eta: np.ndarray) -> float:
     """Return ``-sum(w * r * (q - (r < 0)))`` for ``r = y - eta``; ``w`` has the working scales."""
     y, weights = floats(data.y), floats(data.weights)
     total = 0.0
     for i in range(len(eta)):
-        d_eta[i] = weights[i] * (data.quantile - 1 if y[i] < eta[i] else data.quantile)
+        d_eta[i] = weights[i] * (data.parameter - 1 if y[i] < eta[i] else data.parameter)
         total -= d_eta[i] * (y[i] - eta[i])
     return total
 
@@ -220,6 +252,8 @@ def log_likelihood(
         return gaussian(data, eta, sigma, d_eta)
     if data.term == LikelihoodTerm.POISSON:
         return poisson(data, eta, d_eta), 0.0
+    if data.term == LikelihoodTerm.NEGATIVE_BINOMIAL:
+        return negative_binomial(data, eta, d_eta), 0.0
     if data.term == LikelihoodTerm.QUANTILE:
         return quantile(data, eta, d_eta), 0.0
     if data.term == LikelihoodTerm.COX:

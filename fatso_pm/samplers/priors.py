@@ -1,7 +1,8 @@
 """The log priors of the coefficients, each with its gradient. Constants are left out.
 
 Each adds its gradient in the user's coefficients ``b`` to ``d_b``. A penalty applies to
-``u = multipliers * b``. See docs/mathematics.md, "Strength as a scale".
+``u = multipliers * b``, where whole terms have their lengths in the place of ``b``.
+See docs/mathematics.md, "Strength as a scale".
 """
 
 import math
@@ -11,10 +12,26 @@ import numpy as np
 
 from fatso_pm.compiling import kernel
 from fatso_pm.geometry.norms import net_weights
-from fatso_pm.linalg import add_multiple, dot
+from fatso_pm.linalg import TINY, add_multiple, dot
 from fatso_pm.priors.compiled import PriorTerm
-from fatso_pm.samplers.records import Floats, LinearMap, add_transposed, floats, times
+from fatso_pm.samplers.records import (
+    NO_INTEGERS,
+    Floats,
+    Integers,
+    LinearMap,
+    add_transposed,
+    floats,
+    integers,
+    times,
+)
 from fatso_pm.samplers.special import erfcx
+
+
+class Groups(NamedTuple):
+    """The coordinates ``rows @ b`` of whole terms, and the ``group`` of each. By default, none."""
+
+    rows: LinearMap = LinearMap()
+    group: Integers = NO_INTEGERS
 
 
 class Penalised(NamedTuple):
@@ -34,6 +51,7 @@ class Penalised(NamedTuple):
     """
 
     term: PriorTerm
+    groups: Groups
     multipliers: Floats
     ratio: float
     l1: float
@@ -135,7 +153,7 @@ def net(prior: Any, b: np.ndarray, scale: float, d_b: np.ndarray) -> tuple[float
 
 
 @kernel(error_model="numpy")
-def log_prior(prior: Any, b: np.ndarray, scale: float, d_b: np.ndarray) -> tuple[float, float]:
+def _term(prior: Any, b: np.ndarray, scale: float, d_b: np.ndarray) -> tuple[float, float]:
     """Return the prior's term and its slope in log scale. One that is not listed gives NaN."""
     if prior.term == PriorTerm.FATSO:
         return fatso(prior, b, scale, d_b)
@@ -144,6 +162,23 @@ def log_prior(prior: Any, b: np.ndarray, scale: float, d_b: np.ndarray) -> tuple
     if prior.term == PriorTerm.FLAT:
         return 0.0, 0.0
     return math.nan, math.nan
+
+
+@kernel(error_model="numpy")
+def log_prior(prior: Any, b: np.ndarray, scale: float, d_b: np.ndarray) -> tuple[float, float]:
+    """Return the term of the coefficients, or of their groups' lengths, and its log-scale slope."""
+    if not prior.groups.rows.rows:
+        return _term(prior, b, scale, d_b)
+    u, group = times(prior.groups.rows, b), integers(prior.groups.group)
+    lengths, d_lengths = np.zeros(prior.multipliers.length), np.zeros(prior.multipliers.length)
+    for j in range(len(u)):
+        lengths[group[j]] += u[j] ** 2
+    lengths = np.sqrt(lengths)
+    value_and_slope = _term(prior, lengths, scale, d_lengths)
+    for j in range(len(u)):
+        u[j] = u[j] / (lengths[group[j]] + TINY) * d_lengths[group[j]]
+    add_transposed(d_b, 1.0, prior.groups.rows, u)
+    return value_and_slope
 
 
 class Unpenalised(NamedTuple):

@@ -51,6 +51,8 @@ CURVATURE_FLOOR = 1e-2
 # Roughly the operations of one iteration: a fixed number, and this many for each entry of the rows.
 ITERATION_COST = 1e4
 ENTRY_COST = 20.0
+# One factorisation of a large face can use up any budget, and a call must get to check its steps.
+LEAST_ITERATIONS = 8
 
 
 class SmoothPart(NamedTuple):
@@ -272,7 +274,9 @@ def pivot(
     just_released = False
     # After an early release the point must move before the next one, or the method could cycle.
     may_release_early = True
-    while budget > 0:
+    iterations = 0
+    while budget > 0 or iterations < LEAST_ITERATIONS:
+        iterations += 1
         budget -= ITERATION_COST + ENTRY_COST * len(rows.data)
         for j in range(q):
             if x[j] != last_x[j] and slot[j] >= 0:

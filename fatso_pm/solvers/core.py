@@ -16,8 +16,9 @@ from fatso_pm.constraints.sets import ConstraintSet
 from fatso_pm.errors import ConvergenceError
 from fatso_pm.linalg import TINY
 from fatso_pm.penalty import Penalty
+from fatso_pm.solvers.groups import make_program
 from fatso_pm.solvers.polish import polish
-from fatso_pm.solvers.polyhedral import Hinges, Program, Solution
+from fatso_pm.solvers.polyhedral import Hinges, Solution
 from fatso_pm.solvers.quadratic import DenseQuadratic, Quadratic
 from fatso_pm.solvers.starts import Lifted, initial_estimators, solve_cones, solve_general
 from fatso_pm.solvers.tangents import ConeCuts, ConeTangent, FunctionTangent, Tangent
@@ -54,7 +55,7 @@ class Solver:
         self.penalty = penalty
         self.hinges = hinges
         balls = tuple(rule for rule in rules.curved if isinstance(rule, Ball))
-        self.program = Program(replace(rules, curved=balls), penalty, hinges)
+        self.program = make_program(replace(rules, curved=balls), penalty, hinges)
         reduced = map(self.reduced, rules.curved)
         self.curved = [rule for rule in reduced if not isinstance(rule, Ball)]
 

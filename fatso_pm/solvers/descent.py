@@ -48,7 +48,7 @@ def coordinate_terms(penalty: Penalty, lower: np.ndarray, upper: np.ndarray) -> 
 
 
 @kernel(error_model="numpy")
-def _update(
+def update_coordinate(
     j: int,
     gradient: float,
     curvature: float,
@@ -115,7 +115,7 @@ def _penalty(x: np.ndarray, terms: np.ndarray, ratio: float, sums: np.ndarray) -
 
 
 @kernel(error_model="numpy")
-def _step_within(
+def step_within(
     factor: np.ndarray, negative_gradient: np.ndarray, lowest: np.ndarray, highest: np.ndarray
 ) -> np.ndarray:
     """Solve for a Newton step between ``lowest`` and ``highest``, given the Hessian's ``factor``.
@@ -231,7 +231,7 @@ def _newton_step(
     old_penalty = _penalty(x, terms, ratio, sums)
     hessian, negative_gradient = _newton_system(gram, gradient, x, terms, ratio, sums, free)
     cholesky(hessian, 0.0)
-    step = _step_within(hessian, negative_gradient, lowest, highest)
+    step = step_within(hessian, negative_gradient, lowest, highest)
     gradient_change = np.zeros(k)
     for a in range(n):
         add_multiple(gradient_change, step[a], gram[free[a]], k)
@@ -273,7 +273,7 @@ def descend_gram(
         for _ in range(LEAST_SWEEPS + k // COORDINATES_PER_SWEEP):
             largest_change = 0.0
             for j in range(k):
-                step = _update(j, gradient[j], gram[j, j], x, terms, ratio, sums)
+                step = update_coordinate(j, gradient[j], gram[j, j], x, terms, ratio, sums)
                 if step != 0.0:
                     add_multiple(gradient, step, gram[j], k)
                     largest_change = max(largest_change, abs(step) * gram[j, j])
@@ -318,7 +318,10 @@ def descend_columns(
             gradient = shift * weighted_sum[j] - centre[j] * (total_slope + shift * total_weight)
             for e in range(indptr[j], indptr[j + 1]):
                 gradient += data[e] * slopes[indices[e]]
-            step = _update(j, gradient / spread[j], curvature[j], x, terms, ratio, sums) / spread[j]
+            step = (
+                update_coordinate(j, gradient / spread[j], curvature[j], x, terms, ratio, sums)
+                / spread[j]
+            )
             if step != 0.0:
                 for e in range(indptr[j], indptr[j + 1]):
                     slopes[indices[e]] += step * weights[indices[e]] * data[e]

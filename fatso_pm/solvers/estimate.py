@@ -86,7 +86,7 @@ def covariance(
 
 
 def signals(problem: Problem) -> np.ndarray:
-    """Return ``abs(x'y)`` for each penalised column, on the prior's scale.
+    """Return ``abs(x'y)`` for each penalised column or whole term, on the prior's scale.
 
     In general this is the loss's gradient where the penalised coefficients are all zero.
     """
@@ -96,4 +96,4 @@ def signals(problem: Problem) -> np.ndarray:
         gradient = loss.expansion(solution.x).gradient(solution.x)
     else:
         gradient = solution.duals[-len(loss.hinges.h) :] @ loss.hinges.matrix
-    return (np.abs(gradient) / problem.scaling.prior_per_x)[problem.penalised]
+    return (problem.penalty.signals(gradient) / problem.to_prior)[problem.leading]

@@ -45,6 +45,11 @@ def unpenalised(penalty: Penalty, k: float) -> tuple[np.ndarray, list[sparse.csr
     if k == 0:
         return np.ones(len(penalty.l1), bool), fixed
     moving = ~penalty.kinked & (penalty.l2 == 0)
+    if penalty.groups is not None:
+        # An unpenalised interaction moves its main effects' coefficients, but not their sizes.
+        brought = penalty.groups.moving(moving) & ~moving
+        if brought.any():
+            return moving | brought, [*fixed, penalty.groups.root[np.flatnonzero(brought)]]
     return moving, fixed if penalty.differences is None else [*fixed, penalty.differences]
 
 

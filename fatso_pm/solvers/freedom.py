@@ -35,7 +35,15 @@ def _face_basis(program: Program, x: np.ndarray, tight: np.ndarray) -> sparse.cs
     """Return columns that span the directions along which the rows ``tight`` stay tight."""
     state = np.where(tight, TIGHT, ABOVE)
     state[: len(x)][~tight[: len(x)] & (x < 0)] = BELOW
-    return state_basis(program.rows, state, x.copy())
+    basis = state_basis(program.rows, state, x.copy())
+    if (groups := program.penalty.groups) is None:
+        return basis
+    # A main effect that only its interaction brings is at its corner too.
+    at_corner = program.penalty.kinked & ~groups.spread(groups.coordinates(x) != 0)
+    brought = np.flatnonzero(at_corner & groups.moved_by(x != 0))
+    if not len(brought) or not basis.shape[1]:
+        return basis
+    return sparse.csr_array(basis @ linalg.null_space((groups.root[brought] @ basis).toarray()))
 
 
 def state_basis(rows: Rows, state: np.ndarray, x: np.ndarray) -> sparse.csr_array:
@@ -59,6 +67,18 @@ def interpolated_rows(point: FacePoint, hinges: Hinges) -> float:
     return float(free - _face_basis(program, x, tight).shape[1])
 
 
+def _penalty_on_face(penalty: Penalty, x: np.ndarray, basis: sparse.csr_array) -> np.ndarray:
+    """Return the penalty's Hessian in the coordinates of a face's basis."""
+    if (groups := penalty.groups) is None:
+        diagonal, vectors, core = penalty.hessian(x)
+        vectors = basis.T @ vectors
+        return (basis.T * diagonal) @ basis + vectors @ core @ vectors.T
+    theta = groups.coordinates(x)
+    free = np.flatnonzero(groups.spread(theta != 0))
+    rows = (groups.root[free] @ basis).toarray()
+    return rows.T @ penalty.group_hessian(theta, free).toarray() @ rows
+
+
 def degrees_of_freedom(
     point: FacePoint, penalty: Penalty, quadratic: Any, hessian_root: np.ndarray | None = None
 ) -> float:
@@ -70,13 +90,14 @@ def degrees_of_freedom(
     used = np.flatnonzero(np.diff(basis.indptr))
     if not len(used):
         return 0.0
-    diagonal, vectors, core = penalty.hessian(point.x)
-    if point.program.separable and hessian_root is None and len(used) > quadratic.gram_limit:
+    is_plain = point.program.separable and hessian_root is None and penalty.groups is None
+    if is_plain and len(used) > quadratic.gram_limit:
+        diagonal, vectors, core = penalty.hessian(point.x)
         return _wide_freedom(quadratic, used, diagonal[used], vectors[used], core)
-    vectors = basis.T @ vectors
+    of_penalty = _penalty_on_face(penalty, point.x, basis)
     basis = basis[used]
     of_loss = basis.T @ quadratic.block(used, used) @ basis
-    total = of_loss + (basis.T * diagonal[used]) @ basis + vectors @ core @ vectors.T
+    total = of_loss + of_penalty
     if hessian_root is not None:
         on_face = hessian_root[:, used] @ basis
         total += on_face.T @ on_face

@@ -137,7 +137,7 @@ class ModeFinder:
 
     def under(self, prior: Prior) -> "ModeFinder":
         """Return a finder for another selectivity or bound; a new ``k`` alone needs none."""
-        old, p = self.problem.prior, self.problem.p
+        old, p = self.problem.prior, self.problem.n_sizes or 1
         if prior.radius == old.radius and prior.penalty_weights(p) == old.penalty_weights(p):
             return self
         return ModeFinder(replace(self.problem, prior=prior), self.loss)
@@ -190,8 +190,15 @@ class ModeFinder:
 
     @cached_property
     def _empty_rules(self) -> ConstraintSet:
-        zeros = ball("the empty model (k=inf)", self.problem.penalised.astype(float), 0.0)
-        return self.problem.scaling.rules_from_user(self.problem.rules) & zeros
+        problem, label = self.problem, "the empty model (k=inf)"
+        rules, zero = problem.scaling.rules_from_user(problem.rules), problem.penalised
+        if problem.groups is not None:
+            # An unpenalised interaction still brings its main effects.
+            brought = np.flatnonzero(zero & problem.groups.moving(~zero))
+            rows = problem.groups.root[brought]
+            rules &= ConstraintSet.between(rows, 0.0, 0.0, [label] * len(brought), label)
+            zero = zero & ~problem.groups.moving(~zero)
+        return rules & ball(label, zero.astype(float), 0.0)
 
     @cached_property
     def can_be_empty(self) -> bool:
@@ -216,7 +223,9 @@ class ModeFinder:
         zeros = np.zeros(self.problem.size)
         # The corners keep the zeros out of the working set; their weight is immaterial.
         corners = self.problem.penalised * self.loss.sizes.gradient
-        penalty = replace(self.problem.penalty, l1=corners, l2=zeros, fatso=zeros)
+        if self.problem.groups is not None:
+            corners[self.problem.groups.moving(~self.problem.penalised)] = 0.0
+        penalty = replace(self.problem.penalty, l1=corners, l2=zeros, fatso=zeros, groups=None)
         solver = Solver(self._empty_rules, penalty, self.loss.hinges)
         return Mode(self, np.inf, self._minimise(solver, 1.0, self._start(solver.rules, False)))
 
@@ -310,7 +319,10 @@ def with_weights(problem: Problem) -> Problem:
     _require_small_enough(problem)
     if problem.weights is not None:
         return problem
-    first = _first_fit(problem).solution.x * problem.scaling.prior_per_x
+    first = _first_fit(problem).solution.x
+    if (groups := problem.groups) is not None:
+        first = groups.lengths(groups.root @ first)[groups.of_coefficient]
+    first = first * problem.to_prior
     weights = np.ones(problem.size)
     weights[problem.penalised] = problem.prior.adaptive_weights(first[problem.penalised])
     return replace(problem, weights=weights)

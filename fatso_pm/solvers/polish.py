@@ -13,6 +13,7 @@ import numpy as np
 
 from fatso_pm.constraints.sets import ConstraintSet
 from fatso_pm.errors import ConvergenceError
+from fatso_pm.solvers.groups import make_program
 from fatso_pm.solvers.polyhedral import ACCEPTED, Program, Solution
 from fatso_pm.solvers.quadratic import DenseQuadratic, Quadratic
 from fatso_pm.solvers.tangents import FunctionTangent, Tangent
@@ -80,7 +81,7 @@ class _Subproblem:
         self.rule_curvature = np.sum([part.curvature for part in parts], axis=0)
         self.rule_gradient = np.sum([part.gradient for part in parts], axis=0)
         rules = ConstraintSet.intersection([relaxed.rules, *(part.planes for part in parts)])
-        self.program = Program(rules, relaxed.penalty, relaxed.hinges)
+        self.program = make_program(rules, relaxed.penalty, relaxed.hinges)
         self.plane_rows = slice(len(x) + len(relaxed.rules.b), len(x) + len(rules.b))
 
     def model(self, quadratic: DenseQuadratic, share: float) -> DenseQuadratic:

@@ -117,6 +117,14 @@ class Solution:
     rule_curvature: np.ndarray | None = None
 
 
+def unverified(optimality: float) -> ConvergenceError:
+    """Return the error for a point that is not known to be the minimum."""
+    return ConvergenceError(
+        f"The solver stopped with an optimality residual of {optimality:.1e}. Columns that are "
+        "nearly collinear, or rules that are nearly parallel, can cause this."
+    )
+
+
 @kernel()
 def _row_terms(
     rows: Rows, x: np.ndarray, duals: np.ndarray, x_size: float
@@ -181,7 +189,8 @@ class Program:
     Attributes
     ----------
     rows : Rows
-        At unit length, in the order: coordinates, linear rules, balls, fused differences, hinges.
+        At unit length, in the order: coordinates, linear rules, balls, fused differences, hinges,
+        and any further ``planes``.
     exact_rows, lengths : Rows, ndarray
         The rows with their entries and corners unscaled, and so unrounded; and their lengths.
     fused : slice
@@ -192,7 +201,9 @@ class Program:
         Whether every row is on a single coordinate, so that coordinate descent is valid.
     """
 
-    def __init__(self, rules: ConstraintSet, penalty: Penalty, hinges: Hinges | None) -> None:
+    def __init__(
+        self, rules: ConstraintSet, penalty: Penalty, hinges: Hinges | None, *planes: Hinges
+    ) -> None:
         self.rules = rules
         self.penalty = penalty
         self.hinges = hinges
@@ -210,6 +221,8 @@ class Program:
             parts.append(Hinges(penalty.differences, np.zeros(n_fused), -ones, ones))
         if hinges is not None:
             parts.append(hinges)
+        parts += planes
+        self.has_planes = bool(planes)
 
         self.rows, self.exact_rows, self.lengths = _unit_rows(penalty.l1, parts, ball_rows)
         self.fused = slice(ball_rows.stop, ball_rows.stop + n_fused)
@@ -254,8 +267,8 @@ class _Run:
             self.rough_rounds = ROUGH_ROUNDS
             self.gram_limit = min(MAX_GRAM, quadratic.gram_limit)
         self.start_size = np.abs(self.x).max()
-        # The factor by which the penalty's curvature is taken to shrink the coefficients.
-        self.shrinkage = 1.0
+        # The factor by which a steep penalty or loss is taken to shrink the coefficients.
+        self.shrinkage = quadratic.stiffness
         self.kinked = self.penalty.kinked | program.in_ball
         self.duals = np.zeros(len(self.rows.h))
         self.gradient = quadratic.gradient(self.x)
@@ -395,7 +408,10 @@ class _Run:
         state = self.state.copy()
         locate(self.rows, state, self.x, tighten=True, x_size=self.x_size)
         tight = state == TIGHT
-        if (tight & (self.state != TIGHT)).any():
+        if self.program.has_planes:
+            # They can be all but parallel to rules, so whoever added them finishes the point.
+            self.x[tight[: len(self.x)]] = 0.0
+        elif (tight & (self.state != TIGHT)).any():
             build_face(self.rows, state, self.x)
         if self.program.separable:
             lower, upper = self.program.rules.box
@@ -447,12 +463,9 @@ class _Run:
             if optimality > ACCEPTED:
                 # Under a steep penalty, what was rounded to a corner may have been the answer.
                 ridge = self.penalty.l2 + self.penalty.fatso**2
-                self.shrinkage = 1 + float(ridge.max()) / quadratic.curvature
+                self.shrinkage = quadratic.stiffness + float(ridge.max()) / quadratic.curvature
         if not optimality <= ACCEPTED:
-            raise ConvergenceError(
-                f"The solver stopped with an optimality residual of {optimality:.1e}. Columns "
-                "that are nearly collinear, or rules that are nearly parallel, can cause this."
-            )
+            raise unverified(optimality)
         return Solution(
             x=self.x,
             optimality=optimality,

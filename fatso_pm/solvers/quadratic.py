@@ -18,8 +18,11 @@ class Quadratic:
 
     ``scale`` is a typical gradient and ``curvature`` a typical diagonal entry of the Hessian;
     tolerances are relative to them. ``gram`` is the Hessian over the coordinates ``cached``, and
-    ``slot`` gives each coordinate's place there, or -1.
+    ``slot`` gives each coordinate's place there, or -1. In a few directions it may curve
+    ``stiffness`` times as much, and smaller coordinates then matter.
     """
+
+    stiffness = 1.0
 
     def __init__(self, size: int, scale: float, curvature: float) -> None:
         self.size = size

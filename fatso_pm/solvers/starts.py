@@ -13,6 +13,7 @@ from fatso_pm.constraints.curved import Nonlinear, Semidefinite
 from fatso_pm.constraints.feasibility import cone_program, cone_rows, padded
 from fatso_pm.constraints.sets import ConstraintSet
 from fatso_pm.linalg import TINY
+from fatso_pm.penalty import Penalty
 from fatso_pm.solvers.polyhedral import Program
 from fatso_pm.solvers.quadratic import DenseQuadratic
 
@@ -24,6 +25,8 @@ WORST_VIOLATION = 1e30
 # A rule is scaled by its Jacobian this far from the start, in typical coefficients, since at the
 # start itself (often the origin) that may vanish.
 JACOBIAN_OFFSET = 0.1
+# SLSQP sees a group's corner rounded within this share of a typical coefficient.
+ROUNDED_CORNER = 1e-6
 
 # Below this share of a typical curvature, an eigenvalue's direction is not estimable.
 FLAT_EIGENVALUE = 1e-10
@@ -38,11 +41,21 @@ NARROWEST_DIVISOR = 10
 SPREAD_FACTOR = 3
 
 
+def _groups(penalty: Penalty) -> tuple[sparse.csr_array, list[np.ndarray]]:
+    """Return the map to the penalty's coordinates, and those of each group that has a cone."""
+    if (groups := penalty.groups) is None:
+        return sparse.eye_array(len(penalty.l1), format="csr"), []
+    in_cone = penalty.kinked & ~groups.is_plain
+    members = np.split(groups.members, groups.starts[1:-1])
+    return groups.root, [own for own in members if in_cone[own[0]]]
+
+
 class Lifted:
     """A program in epigraph form: a smooth one over ``v = (x, t)``, with linear rules.
 
     Each row with two finite slopes gets a variable ``t >= abs(r)`` for its residual ``r``, since
-    ``max(low * r, high * r) = (high + low) / 2 * r + (high - low) / 2 * abs(r)``.
+    ``max(low * r, high * r) = (high + low) / 2 * r + (high - low) / 2 * abs(r)``. After those,
+    each group of the penalty gets one above its length, which is a cone and no linear rule.
 
     Attributes
     ----------
@@ -55,9 +68,11 @@ class Lifted:
     A, b, equal : sparse array, ndarray, ndarray of bool
         The rules are ``A @ v <= b``, with equality where ``equal``.
     hessian, cost : ndarray
-        The objective is ``x' hessian x / 2 + cost' v + norm(fatso * x)**2 / 2``.
-    fatso, ratio, fatso_sizes : ndarray, float, ndarray
-        FATSO's weights and selectivity. Its sum of sizes is ``fatso_sizes @ v``.
+        The objective is ``x' hessian x / 2 + cost' v``, plus half of FATSO's squared norm.
+    fatso, ratio, fatso_sizes : sparse array, float, ndarray
+        Its sum of squares is that of ``fatso @ x``, and its sum of sizes is ``fatso_sizes @ v``.
+    groups : list of sparse arrays
+        For each group, the rows on ``v`` of its variable and then of its coordinates.
     """
 
     def __init__(self, program: Program, quadratic: DenseQuadratic, k: float) -> None:
@@ -70,14 +85,23 @@ class Lifted:
         h = rows.h / self.length
         hard = np.isinf(rows.high) & ~rows.ball
         soft = np.isfinite(rows.high) & (rows.high > rows.low)
-        soft[:q] = penalty.kinked | program.in_ball
-        self.width = q + int(soft.sum())
+        root, members = _groups(penalty)
+        alone = np.ones(q, bool) if penalty.groups is None else penalty.groups.is_plain
+        soft[:q] = (penalty.kinked & alone) | program.in_ball
+        n_soft = int(soft.sum())
+        self.width = q + n_soft + len(members)
+        variables = sparse.eye_array(self.width, format="csr")
+        self.groups = [
+            sparse.vstack([variables[[place]], padded(root[own], self.width)], format="csr")
+            for place, own in enumerate(members, q + n_soft)
+        ]
+        first = [own[0] for own in members]
         self.soft, self.soft_h = matrix[soft], h[soft]
 
         # These rows pick from v the absolute values of the kinked coordinates.
         kinked = np.flatnonzero(soft[:q])
-        sizes = sparse.eye_array(self.width, format="csr")[q : q + len(kinked)]
-        eye = sparse.eye_array(self.width - q)
+        sizes = variables[q : q + len(kinked)]
+        eye = sparse.eye_array(n_soft, self.width - q)
         self.A = sparse.vstack(
             [
                 padded(matrix[hard], self.width),
@@ -93,23 +117,28 @@ class Lifted:
 
         mean_slope = (rows.high[soft] + rows.low[soft]) / 2
         half_jump = (rows.high - rows.low)[soft] / 2
-        self.cost = np.r_[quadratic.linear + mean_slope @ self.soft, half_jump] / quadratic.scale
+        half_jump[: len(kinked)] *= alone[kinked]
+        linear = quadratic.linear + mean_slope @ self.soft
+        self.cost = np.r_[linear, half_jump, penalty.l1[first]] / quadratic.scale
         self.hessian = (quadratic.hessian + np.diag(penalty.l2)) / quadratic.curvature
-        self.fatso = penalty.fatso / quadratic.curvature**0.5
+        weights = penalty.fatso / quadratic.curvature**0.5
+        self.fatso = sparse.diags_array(weights) @ root
         self.ratio = penalty.ratio
-        self.fatso_sizes = self.fatso[kinked] @ sizes
+        self.fatso_sizes = (weights * alone)[kinked] @ sizes
+        self.fatso_sizes[q + n_soft :] = weights[first]
 
     def value_and_gradient(self, v: np.ndarray) -> tuple[float, np.ndarray]:
         """Return the objective and its gradient, which has the form of `net_weights`."""
         x = v[: self.q]
         s1 = self.fatso_sizes @ v
-        s2 = ((self.fatso * x) ** 2).sum()
+        weighted = self.fatso @ x
+        s2 = weighted @ weighted
         root = np.sqrt(s1**2 + (self.ratio**2 - 1) * s2 + TINY)
         norm = (s1 + root) / (self.ratio + 1)
         gradient = self.cost.copy()
         gradient[: self.q] += self.hessian @ x
         gradient += norm**2 / root * self.fatso_sizes
-        gradient[: self.q] += (self.ratio - 1) * norm / root * self.fatso**2 * x
+        gradient[: self.q] += (self.ratio - 1) * norm / root * (weighted @ self.fatso)
         return x @ self.hessian @ x / 2 + self.cost @ v + norm**2 / 2, gradient
 
 
@@ -122,7 +151,7 @@ def _fatso_cone(lifted: Lifted) -> tuple[Any, np.ndarray, Any]:
     n = lifted.width
     t = np.eye(1, n + 1, n)[0]
     s = (lifted.ratio + 1) * t - 2 * np.append(lifted.fatso_sizes, 0.0)
-    squares = padded(sparse.diags_array(2 * (lifted.ratio - 1) ** 0.5 * lifted.fatso), n + 1)
+    squares = padded(2 * (lifted.ratio - 1) ** 0.5 * lifted.fatso, n + 1)
     rows = -sparse.vstack([sparse.csr_array([t + s, t - s]), squares])
     return rows, np.zeros(lifted.q + 2), clarabel.SecondOrderConeT(lifted.q + 2)
 
@@ -150,9 +179,11 @@ def solve_cones(lifted: Lifted, cones: list[Semidefinite]) -> tuple[np.ndarray, 
         )
     blocks.append((A[equal], b[equal], clarabel.ZeroConeT(int(equal.sum()))))
     blocks.append((A[~equal], b[~equal], clarabel.NonnegativeConeT(int((~equal).sum()))))
+    for rows in lifted.groups:
+        blocks.append((-rows, np.zeros(rows.shape[0]), clarabel.SecondOrderConeT(rows.shape[0])))
     hessian = sparse.csr_array(lifted.hessian)
     cost = lifted.cost
-    if lifted.fatso.any():
+    if lifted.fatso_sizes.any():
         blocks.append(_fatso_cone(lifted))
         # Of the variables after x, only the norm's bound is squared in the objective.
         squared = np.append(np.zeros(lifted.width - lifted.q), 1.0)
@@ -166,6 +197,19 @@ def solve_cones(lifted: Lifted, cones: list[Semidefinite]) -> tuple[np.ndarray, 
 def _linear_condition(kind: str, A: np.ndarray, b: np.ndarray) -> dict:
     """Write ``A @ v == b`` or ``A @ v <= b`` for SciPy."""
     return {"type": kind, "fun": lambda v: b - A @ v, "jac": lambda v: -A}
+
+
+def _group_condition(rows: np.ndarray) -> dict:
+    """Write for SciPy that the first of ``rows @ v`` exceeds the smoothed length of the rest."""
+
+    def length(v: np.ndarray) -> float:
+        return float(np.hypot(np.linalg.norm(rows[1:] @ v), ROUNDED_CORNER))
+
+    return {
+        "type": "ineq",
+        "fun": lambda v: rows[0] @ v - length(v),
+        "jac": lambda v: rows[0] - (rows[1:] @ v) @ rows[1:] / length(v),
+    }
 
 
 def _curved_condition(rule: Semidefinite | Nonlinear, lifted: Lifted, start: np.ndarray) -> dict:
@@ -199,12 +243,14 @@ def solve_general(
     """Return SLSQP's solution from ``start``."""
     length = lifted.length
     v = np.r_[start / length, np.abs(lifted.soft @ start / length - lifted.soft_h)]
+    v = np.r_[v, [np.linalg.norm(rows[1:, : lifted.q] @ start) / length for rows in lifted.groups]]
     A = lifted.A.toarray()
     conditions = [
         _linear_condition(kind, A[which], lifted.b[which])
         for kind, which in (("eq", lifted.equal), ("ineq", ~lifted.equal))
         if which.any()
     ]
+    conditions += [_group_condition(rows.toarray()) for rows in lifted.groups]
     conditions += [_curved_condition(rule, lifted, v) for rule in curved]
     result = optimize.minimize(
         lifted.value_and_gradient,

@@ -14,8 +14,8 @@ from typing import Any
 from fatso_pm.errors import StorageError
 from fatso_pm.families import Family
 from fatso_pm.priors import Prior
-from fatso_pm.results import Bootstrap, Fit, Path
-from fatso_pm.storage import problems, results
+from fatso_pm.results import Bootstrap, Fit, Path, Selection
+from fatso_pm.storage import problems, results, selections
 from fatso_pm.storage.documents import seal, unseal
 from fatso_pm.storage.version_0 import Unpickler
 
@@ -23,6 +23,7 @@ _READERS = {
     "fit": results.read_fit,
     "path": results.read_path,
     "bootstrap": results.read_bootstrap,
+    "selection": selections.read_selection,
     "prior": problems.read_prior,
     "family": problems.read_family,
 }
@@ -49,12 +50,13 @@ def _register(cls: Any, kind: str, write: Any) -> None:
 _register(Fit, "fit", results.write_fit)
 _register(Path, "path", results.write_path)
 _register(Bootstrap, "bootstrap", results.write_bootstrap)
+_register(Selection, "selection", selections.write_selection)
 _register(Prior, "prior", problems.write_recipe)
 _register(Family, "family", problems.write_recipe)
 
 
 def load(path: str | os.PathLike) -> Any:
-    """Open a pickled `Regression`, `Fit`, `Path` or `Bootstrap`, of this release or an earlier one.
+    """Open a pickled `Regression` or one of its results, of this release or an earlier one.
 
     Like any pickle, the file can run code. Open only files that you trust.
 

@@ -13,7 +13,7 @@ from scipy import sparse
 
 from fatso_pm.errors import StorageError
 
-FORMAT = 1
+FORMAT = 2
 RELEASE = version("fatso_pm")
 Plain = dict[str, Any]
 
@@ -46,6 +46,19 @@ def seal(kind: str, content: Plain) -> Plain:
     }
 
 
+def _from_format_1(value: Any) -> Any:
+    """Add what format 2 brought. Until then, FATSO took each column alone."""
+    if isinstance(value, list):
+        return [_from_format_1(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {"name", "arguments"}:
+        groups = {"groups": None} if value["name"] == "fatso" else {}
+        return value | {"arguments": value["arguments"] | groups}
+    terms = {"terms": None} if {"penalised", "new_data"} <= value.keys() else {}
+    return {key: _from_format_1(item) for key, item in value.items()} | terms
+
+
 def unseal(document: Plain) -> tuple[str, Plain]:
     """Return a document's kind and content, if this release can read it and it is whole."""
     if document["format"] > FORMAT:
@@ -54,9 +67,9 @@ def unseal(document: Plain) -> tuple[str, Plain]:
             f"This is {RELEASE}, which reads formats up to {FORMAT}: upgrade fatso_pm."
         )
     kind, content = document["kind"], document["content"]
-    if document["format"] != FORMAT or document["checksum"] != _checksum([kind, content]):
+    if document["format"] < 1 or document["checksum"] != _checksum([kind, content]):
         raise StorageError("It is damaged: its contents do not match their checksum.")
-    return kind, content
+    return kind, _from_format_1(content) if document["format"] == 1 else content
 
 
 def write_matrix(matrix: Any) -> Any:

@@ -12,6 +12,7 @@ import numpy as np
 from fatso_pm.constraints.curved import Ball, Curved, Function, Nonlinear, Semidefinite
 from fatso_pm.constraints.sets import ConstraintSet
 from fatso_pm.design.dataset import ArrayEncoder
+from fatso_pm.design.grouping import Grouping
 from fatso_pm.design.matrix import Matrix
 from fatso_pm.errors import StorageError
 from fatso_pm.families import Family
@@ -177,6 +178,23 @@ def _read_new_data(plain: Plain, names: list[str]) -> NewData:
     return NewData(read_formula(plain["formula"]), plain["extras"])
 
 
+def _write_terms(terms: Grouping | None) -> Plain | None:
+    if terms is None:
+        return None
+    return {
+        "names": terms.names,
+        "of_column": terms.of_column,
+        "is_coded": terms.is_coded,
+        "contains": terms.contains,
+    }
+
+
+def _read_terms(plain: Plain | None) -> Grouping | None:
+    if plain is None:
+        return None
+    return Grouping(plain["names"], plain["of_column"], plain["is_coded"], plain["contains"])
+
+
 def write_dists(dists: dict[Any, Any]) -> dict[Any, bytes]:
     """Return the user's PyMC distributions, each as its own pickle."""
     return {key: cloudpickle.dumps(dist) for key, dist in dists.items()}
@@ -218,6 +236,7 @@ def write_problem(problem: Problem) -> Plain:
         "index": write_index(problem.index),
         "coefficient_priors": write_dists({j: c.dist for j, c in (problem.costs or {}).items()}),
         "cost_weight": problem.cost_weight,
+        "terms": _write_terms(problem.terms),
     }
 
 
@@ -244,7 +263,8 @@ def read_problem(plain: Plain) -> Problem:
         index=read_index(plain["index"]),
         costs=_read_costs(plain["coefficient_priors"]),
         cost_weight=plain["cost_weight"],
-    )
+        terms=_read_terms(plain["terms"]),
+    ).grouped()
 
 
 def write_regression(problem: Problem, other_priors: dict[str, Any]) -> Plain:

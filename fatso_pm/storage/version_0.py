@@ -7,6 +7,7 @@ turns into today's object, or else stays a bare namespace for its owner to read.
 import pickle
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, override
 
 import numpy as np
@@ -157,7 +158,7 @@ _MIGRATIONS: dict[str, Callable[[State], Any]] = {
     "families.survival.Cox": _same_fields(families.cox, "event ties"),
     "penalty.Penalty": _same_fields(Penalty, "l1 l2 fatso ratio differences"),
     "priors.ElasticNet": _same_fields(priors.elastic_net, "lam k l1_ratio"),
-    "priors.Fatso": _same_fields(priors.fatso, "m rho ratio lam k scale"),
+    "priors.Fatso": _same_fields(partial(priors.fatso, groups=None), "m rho ratio lam k scale"),
     "priors.Flat": lambda state: priors.flat(),
     "priors.FusedLasso": _same_fields(priors.fused_lasso, "lam k l1_ratio of"),
     "priors.Lasso": _same_fields(priors.lasso, "lam k bound weights"),

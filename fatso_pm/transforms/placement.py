@@ -16,11 +16,13 @@ See docs/mathematics.md, "Whitening".
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
+from fatso_pm.transforms.blocks import inverse_and_log_det
 from fatso_pm.transforms.chart import Chart, Part
 from fatso_pm.transforms.moments import truncated_moments
 from fatso_pm.transforms.pseudo_observations import imitate_curved, imitate_linear
@@ -58,7 +60,8 @@ class Conditional:
     Attributes
     ----------
     centre, root
-        The prior's location, and a square root of its covariance: a matrix, or its diagonal.
+        The prior's location, and a square root of its covariance: a dense or sparse matrix, or its
+        diagonal.
     axes
         Orthonormal columns along which the data inform ``u``. None means the coordinate axes.
     precision, shift
@@ -90,6 +93,11 @@ class Conditional:
     def variances(self) -> np.ndarray:
         """The variance of ``u`` along each axis, and last that in any direction across them."""
         return np.append(1 / (1 + self.precision), 1.0)
+
+    @cached_property
+    def inverted_root(self) -> tuple[Any, float]:
+        """The inverse of a ``root`` that is a matrix, and the log of its determinant."""
+        return inverse_and_log_det(self.root)
 
     def through_root(self, u: np.ndarray) -> np.ndarray:
         """Return ``root @ u``, for a vector or for columns."""

@@ -505,13 +505,20 @@ def place_whitened(
 
 
 def place_diagonal(
-    chart: Chart, centre: np.ndarray, root: np.ndarray, information: np.ndarray, mode: np.ndarray
+    chart: Chart,
+    centre: np.ndarray,
+    root: np.ndarray,
+    information: np.ndarray,
+    mode: np.ndarray,
+    mixing: sparse.csr_array | None = None,
 ) -> Placement:
     """Place each coordinate alone, at a cost linear in their number.
 
     A coordinate has the prior ``N(centre, root**2)``, and the data add the precision
     ``information``. Its posterior is taken to be ``N(mode, 1 / (information + root**-2))``,
-    truncated to its interval, and the `Conditional` is given that mean and variance.
+    truncated to its interval, and the `Conditional` is given that mean and variance. With
+    ``mixing``, which leaves the rules' coordinates alone, all this holds for ``v`` in
+    ``y - centre = mixing @ (v - centre)``.
     """
     root = root * gap_scales(chart)
     sd = (information + root**-2.0) ** -0.5
@@ -519,7 +526,7 @@ def place_diagonal(
     total_precision = (root / sd) ** 2 / cut_variance  # of u, to which the prior gives 1
     affine = Conditional(
         centre=centre,
-        root=root,
+        root=root if mixing is None else mixing @ sparse.diags_array(root),
         axes=None,
         precision=total_precision - 1,
         shift=total_precision * (mode + sd * cut_mean - centre) / root,

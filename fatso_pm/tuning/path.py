@@ -20,7 +20,8 @@ EXACT_BY_DEFAULT = 500
 def _is_piecewise_linear(problem: Problem) -> bool:
     """Say whether the loss is quadratic, and the penalty and the rules have only flat faces."""
     curved_penalty = problem.penalty.l2.any() or problem.penalty.fatso.any() or problem.costs
-    return problem.family.has_sigma and not curved_penalty and not problem.rules.curved
+    has_cones = problem.rules.curved or problem.groups is not None
+    return problem.family.has_sigma and not curved_penalty and not has_cones
 
 
 def _exact_path(finder: ModeFinder) -> Path:
@@ -42,7 +43,7 @@ def find_path(finder: ModeFinder, over: str, values: Any, exact: bool | None) ->
     if exact and not possible:
         raise ValueError(
             "An exact path needs over='k' with no values, the Gaussian family, the lasso or the "
-            "fused lasso, linear rules, and no coefficient in other_priors."
+            "fused lasso without groups, linear rules, and no coefficient in other_priors."
         )
     if exact or (exact is None and possible and problem.p <= EXACT_BY_DEFAULT):
         return _exact_path(finder)

@@ -33,7 +33,7 @@ WIDE_CORNER_DECADES, WIDE_SQUARED_DECADES = 2.5, 5.5
 def mode_for(finder: ModeFinder, prior: Prior, previous: Mode | None = None) -> Mode:
     """Return the mode under a prior whose strength is given, in any spelling."""
     problem = finder.problem
-    lam = prior.fixed_lam(problem.n_penalised)
+    lam = prior.fixed_lam(problem.n_sizes)
     if lam is None:
         return finder.at(prior, previous)
     finder = finder.under(prior)
@@ -84,7 +84,7 @@ def _strongest(finder: ModeFinder) -> tuple[float, Mode]:
         return _strongest_by_bisection(finder, reference)
     # The first coefficient enters where its gradient reaches its corner.
     empty, corners = finder.solve(np.inf), penalty.l1 > 0
-    entries = np.abs(empty.solution.lagrangian_gradient[corners]) / penalty.l1[corners]
+    entries = penalty.signals(empty.solution.lagrangian_gradient)[corners] / penalty.l1[corners]
     return float(entries.max()) or reference, empty
 
 
@@ -151,7 +151,7 @@ def strength_grid(finder: ModeFinder) -> np.ndarray:
     else:
         decades = WIDE_SQUARED_DECADES if wide else SQUARED_DECADES
     # Unequal weights let some coefficients enter much later than others.
-    weights = (penalty.l1 + penalty.l2 + penalty.fatso**2)[problem.penalised]
+    weights = (penalty.l1 + penalty.l2 + penalty.fatso**2)[problem.leading]
     if weights.min() > 0:
         decades += np.log10(np.median(weights) / weights.min()) / (2 if wide else 1)
     points = GRID // 2 if finder.solver.curved else GRID

@@ -121,7 +121,13 @@ def test_empty_rows_can_be_dropped():
 
 def test_an_interaction_with_an_empty_cell():
     data = clean().query("flag == 0 or group != 'c'")
-    assert fit(data, "y ~ group * C(flag)").coef.iloc[-1] == 0
+    alone = priors.fatso(k=0.1, groups=None)
+    assert fit(data, "y ~ group * C(flag)", prior=alone).coef.iloc[-1] == 0
+    # Taken whole, the interaction is zero in that cell, and the main effects fill it.
+    cell = data.iloc[:1].assign(group="c", flag=1)
+    crossed = fit(data, "y ~ group * C(flag)", prior=priors.fatso(k=1e-9))
+    additive = fit(data, "y ~ group + C(flag)", prior=priors.flat())
+    assert crossed.predict(cell) == pytest.approx(additive.predict(cell))
     idata = fp.Regression("y ~ group * C(flag)", data).sample(random_seed=0, quiet=True)
     assert idata.posterior["beta"][..., -1].std() > 0
     with pytest.raises(ValueError, match=r"group\[T.c\]:C\(flag\)"):

@@ -13,14 +13,16 @@ def main():
     parser.add_argument("start", type=int)
     parser.add_argument("stop", type=int)
     parser.add_argument("--job", choices=JOBS, default="map")
+    parser.add_argument("--groups", action="store_true", help="put the columns in groups")
     parser.add_argument("--verbose", action="store_true", help="print every seed")
     arguments = parser.parse_args()
     counts = Counter()
     for seed in range(arguments.start, arguments.stop):
-        outcome = run(seed, arguments.job)
+        outcome = run(seed, arguments.job, arguments.groups)
         counts[outcome.verdict] += 1
         if arguments.verbose or outcome.verdict in FAILURES:
-            print(f"{Case(seed)}: {outcome.verdict}. {outcome.detail[:100]}", flush=True)
+            case = Case(seed, arguments.groups)
+            print(f"{case}: {outcome.verdict}. {outcome.detail[:100]}", flush=True)
     print(", ".join(f"{count} {verdict}" for verdict, count in counts.most_common()))
     return int(any(counts[verdict] for verdict in FAILURES))
 

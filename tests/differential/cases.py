@@ -22,11 +22,16 @@ UNAVAILABLE = {("cox", "intercept"), ("cox", "predictions"), ("log_complement", 
 
 
 class Case:
-    """The penalty applies to ``factors * slopes``. A lasso has either ``k`` or a ``bound``."""
+    """The penalty applies to ``factors * slopes``. A lasso has either ``k`` or a ``bound``.
 
-    def __init__(self, seed):
+    If ``grouped``, it applies to the sizes of some groups of columns, and of the rest alone.
+    """
+
+    def __init__(self, seed, grouped=False):
         dice = Dice(seed)
         family, self.penalty, rule = dice.pick(FAMILIES), dice.pick(PRIORS), dice.pick(RULES)
+        if grouped:
+            self.penalty = ["fatso", "fatso", "lasso"][seed % 3]
         self.rule = "linear" if (family, rule) in UNAVAILABLE else rule
         self.seed, self.tags = seed, dice.tags
         self.data = data = make_data(dice, family, self.penalty == "flat")
@@ -36,6 +41,27 @@ class Case:
             self.factors[-1] = 0.0
         self.rules = Rules(dice, data, self.rule)
         self._draw_prior(dice)
+        self.groups = self._draw_groups(dice) if grouped else None
+
+    def _draw_groups(self, dice):
+        columns = dice.rng.permutation(np.flatnonzero(self.factors))
+        ends = np.cumsum([2, *dice.rng.choice([1, 1, 2, 3, 5], len(columns))])
+        return [group for group in np.split(columns, ends) if len(group)]
+
+    def group_roots(self):
+        """Return for each group the matrix that takes its slopes to a vector of its size."""
+        roots, data = [], self.data
+        for group in self.groups:
+            if "raw" in self.tags:
+                roots.append(np.sqrt(len(group)) * np.eye(len(group)))
+                continue
+            weighted = data.standardised[:, group] * np.sqrt(data.mass / data.mass.sum())[:, None]
+            values, axes = np.linalg.eigh(weighted.T @ weighted)
+            # What the columns cannot tell apart is measured on the standardised coefficients.
+            seen = values > 5e-12
+            root = np.sqrt(seen.sum() * np.where(seen, values, 1))[:, None] * axes.T
+            roots.append(root * data.sd[group])
+        return roots
 
     def _draw_prior(self, dice):
         data = self.data
@@ -61,6 +87,8 @@ class Case:
             self.k, self.bound = 0.0, self.factors @ np.abs(self.rules.inside) + room
 
     def prior(self, **strength):
+        if self.groups:
+            strength["groups"] = {f"g{i}": names(group) for i, group in enumerate(self.groups)}
         match self.penalty:
             case "flat":
                 return priors.flat()

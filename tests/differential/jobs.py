@@ -55,9 +55,9 @@ def _tuned(case, rng):
 JOBS = {"map": _mode, "path": _path, "tune": _tuned}
 
 
-def run(seed, job):
+def run(seed, job, grouped=False):
     """Return the outcome of one job on one seed's case. A numerical warning counts as a crash."""
-    case = Case(seed)
+    case = Case(seed, grouped)
     if job != "map" and case.penalty == "flat":
         return Outcome("skipped")
     refusal = None

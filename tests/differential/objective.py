@@ -76,8 +76,18 @@ def penalty(case, slopes, unit=1.0):
 
     For an array, the expression's ``value`` is the answer.
     """
-    u = cp.multiply(case.factors, slopes)
-    size, square = unit * cp.norm1(cp.multiply(case.lasso_weights, u)), unit**2 * cp.sum_squares(u)
+    u, count, needs = cp.multiply(case.factors, slopes), np.count_nonzero(case.factors), []
+    if case.groups:
+        pairs = zip(case.group_roots(), case.groups, strict=True)
+        lengths = cp.hstack([cp.norm(root @ slopes[group]) for root, group in pairs])
+        u, count = lengths, len(case.groups)
+        if not lengths.is_constant():
+            u = cp.Variable(count)
+            needs = [u >= lengths]
+        if case.penalty == "lasso":
+            return unit * cp.sum(u), needs
+    weighted = u if case.groups else cp.multiply(case.lasso_weights, u)
+    size, square = unit * cp.norm1(weighted), unit**2 * cp.sum_squares(u)
     match case.penalty:
         case "ridge":
             return square / 2, []
@@ -86,11 +96,11 @@ def penalty(case, slopes, unit=1.0):
         case "fused":
             return case.l1_ratio * size + (1 - case.l1_ratio) * unit * cp.norm1(cp.diff(slopes)), []
         case "fatso":
-            total, needs, ratio = cp.norm1(u), [], case.ratio
+            total, ratio = cp.norm1(u), case.ratio
             if not u.is_constant():
                 total = cp.Variable()
-                needs = [total >= cp.norm1(u)]
+                needs.append(total >= cp.norm1(u))
             norm = (total + cp.norm(cp.hstack([total, np.sqrt(ratio**2 - 1) * u]))) / (ratio + 1)
-            weight = 2 * (ratio**2 - 1 + np.count_nonzero(case.factors)) / (ratio - 1) ** 2
+            weight = 2 * (ratio**2 - 1 + count) / (ratio - 1) ** 2
             return unit**2 * weight * cp.square(cp.pos(norm)) / 2, needs
     return size, []

@@ -2,9 +2,12 @@
 
 import pytest
 
-from benchmarks.calibration import EXPERIMENTS, FAULTS, smallest_p_value
+from benchmarks import calibration, inclusion
+from benchmarks.calibration import smallest_p_value
 
 pytestmark = pytest.mark.slow
+EXPERIMENTS = calibration.EXPERIMENTS | inclusion.EXPERIMENTS
+FAULTS = calibration.FAULTS | inclusion.FAULTS
 
 
 @pytest.mark.parametrize("name", EXPERIMENTS)

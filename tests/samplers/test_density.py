@@ -64,6 +64,7 @@ CASES = {
     "poisson": dict(data=(sparse.csr_array(X * (X > 1)), COUNTS), family="poisson", offset=OFFSET),
     "quantile": dict(family=families.quantile(0.8), weights=WEIGHTS, prior=priors.lasso(k=1)),
     "cox": dict(data=(X, COUNTS), family=families.cox(Y > 0), weights=WEIGHTS),
+    "known alpha": dict(data=(X, COUNTS), family=families.negative_binomial(1.5), weights=WEIGHTS),
     "breslow": dict(data=(X, COUNTS), family=families.cox(Y > 0, "breslow"), prior=priors.lasso()),
     "rates": dict(data=(X, COUNTS / WEIGHTS), family="poisson", weights=WEIGHTS),
     "no strength": dict(prior=priors.ridge(k=0), constraints="x0 + x1 <= 1"),

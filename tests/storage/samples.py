@@ -81,6 +81,13 @@ def stored_objects():
         "exact path": formula(plain, prior=priors.lasso(), constraints="a <= 0.5").path(),
         "path": counts.path(values=[np.inf, 30, 3]),
         "bootstrap": formula(plain, prior=priors.lasso(k=5)).bootstrap(5, random_seed=0),
+        "fit of whole terms": formula("bs(a, df=4) + dose * b").tune("bic"),
+        "fit of named groups": formula(
+            plain, prior=priors.lasso(k=4, groups={"pair": ["a", "d"]})
+        ).find_map(),
+        "selection": formula(
+            "dose + a + b + d", constraints=["a >= d", c.increasing("dose")]
+        ).select(draws=500, chains=2, random_seed=0),
         "estimator": estimator.fit(NUMBERS, DATA["y"]),
     }
 
@@ -95,6 +102,13 @@ def numbers(name, stored):
         return {"coef": stored.coef.to_numpy().tolist(), "table": table.to_numpy().tolist()}
     if kind == "Bootstrap":
         return {"summary": stored.summary().to_numpy().tolist()}
+    if kind == "Selection":
+        table = stored.summary()[["inclusion", "chance_false"]].to_numpy()
+        return {
+            "summary": table.tolist(),
+            "names": [*stored.selected, *stored.kept.values()],
+            "predictions": stored.predict(DATA.head()).tolist(),
+        }
     if kind == "FATSORegressor":
         return {"predictions": stored.predict(NUMBERS.head()).tolist()}
     found = {
@@ -102,6 +116,8 @@ def numbers(name, stored):
         "numbers": [stored.k, stored.df, stored.threshold, stored.sigma or 0.0],
         "names": [repr(stored.prior), str(stored.chosen_by), *stored.binding],
     }
+    if "whole terms" in name or "named groups" in name:
+        found["names"] += stored.selected_terms
     if "negative binomial" in name:
         found["alpha"] = stored.parameters["alpha"]
     if stored.tuning is not None:

@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+import re
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -74,6 +75,13 @@ def test_the_samples_of_every_format(version, again):
     recorded = json.loads((folder / "samples.json").read_text("utf8"))
     assert objects.keys() == recorded.keys()
     for name, stored in objects.items():
+        if version < 2 and "names" in recorded[name]:
+            # FATSO then took each column alone. It still does in these fits, and now says so.
+            first, *others = recorded[name]["names"]
+            recorded[name]["names"] = [
+                re.sub(r"(fatso\(ratio=[\d.]+)", r"\1, groups=None", first),
+                *others,
+            ]
         assert_gives(name, stored, recorded[name])
     assert "sigma ~ HalfNormal(0, 2)" in repr(objects["given priors"])
     retuned = objects["regression"].bootstrap(

@@ -7,13 +7,15 @@ import pandas as pd
 import xarray as xr
 
 from fatso_pm.families.response import counts
-from fatso_pm.posterior.naming import (
+from fatso_pm.problem import Problem
+from fatso_pm.results.naming import (
     coefficient_draws,
     observed_data,
     observed_name,
     parameter_draws,
 )
-from fatso_pm.problem import Problem
+
+MAX_LOG_LIKELIHOOD = 2 * 10**7  # the most numbers that a result has by default
 
 
 def _by_row(idata: Any, values: np.ndarray, rows: np.ndarray) -> xr.DataArray:
@@ -42,10 +44,7 @@ def _trials(problem: Problem, data: Any, trials: Any, rows: int) -> np.ndarray:
 def predict(
     problem: Problem, idata: Any, data: Any, offset: Any, trials: Any, random_seed: Any
 ) -> xr.DataTree:
-    """Return the response's draws in ``posterior_predictive``, and its mean's in ``posterior``.
-
-    That group keeps the draws that it came from, so that merging it into ``idata`` loses none.
-    """
+    """Return the response's draws in ``posterior_predictive``, and its mean's in ``posterior``."""
     family, response = problem.family, problem.response
     if trials is not None and not family.has_trials:
         raise ValueError(f"trials belongs to the binomial family; {family} has none.")
@@ -59,6 +58,7 @@ def predict(
         rng=np.random.default_rng(random_seed),
     )
     name = family.predicted_name or observed_name(problem)
+    # The group keeps the draws that it came from, so that merging it into idata loses none.
     earlier = idata["posterior"].to_dataset().drop_dims("obs", errors="ignore")
     groups = {
         "posterior_predictive": xr.Dataset({name: _by_row(idata, values, rows)}),

@@ -1,0 +1,1 @@
+"""`Regression.select`: the posterior in which each term may be exactly zero."""
