@@ -21,6 +21,7 @@ from benchmarks.prediction import SIMULATIONS, horseshoe_model, real_data, with_
 from benchmarks.report import duration, figure
 
 RATE, TEST_ROWS = 0.1, 2000
+RATE_REPEATS = 100  # a share of a short list is noisy, and needs only `select`
 METHODS = ["select()", "Horseshoe", "millipede"]
 
 
@@ -154,11 +155,19 @@ def error_row(name: str, results: np.ndarray) -> list[str]:
     return [name, *(with_error(error, 3) for error in errors), with_error(excess, 1)]
 
 
+def _false_share(name: str, seed: int) -> float:
+    (X, y), truth = TRUTHS[name](seed)
+    found = _select(X[:-TEST_ROWS], y[:-TEST_ROWS], binary=set(y) == {0, 1})
+    wrong = np.sign(found.coefficients[:-1]) != np.sign(truth)
+    return (found.selected & wrong).sum() / max(found.selected.sum(), 1)
+
+
 def selection_row(name: str, results: np.ndarray) -> list[str]:
     """Give each method's true and false selections, and the first one's share of false ones."""
     true, false = results[..., 1].T, results[..., 2].T
+    shares = np.array([_false_share(name, seed) for seed in range(RATE_REPEATS)])
     counts = [f"{t.mean():.1f}, {f.mean():.2f}" for t, f in zip(true, false, strict=True)]
-    return [name, *counts, with_error(false[0] / np.maximum(true[0] + false[0], 1), 3)]
+    return [name, *counts, with_error(shares, 3)]
 
 
 def speed_row(name: str, results: np.ndarray) -> list[str]:

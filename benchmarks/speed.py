@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 from threadpoolctl import threadpool_limits
 
-from benchmarks import modes, nutpie_routes, posteriors, scaling
+from benchmarks import factors, modes, nutpie_routes, posteriors, scaling
 from benchmarks.report import Race, duration, figure, publish, table
 
 PAGE = "benchmarks.md"
@@ -44,7 +44,7 @@ def _compilation() -> Iterator[list[str]]:
 
 def main() -> None:
     """Run the parts that the command line asks for."""
-    parts = ["modes", "posteriors", "compilation", "nutpie", "growth", "rules"]
+    parts = ["modes", "posteriors", "compilation", "nutpie", "growth", "rules", "factor"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="a folder with eyedata.csv and riboflavin.csv")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
@@ -57,6 +57,7 @@ def main() -> None:
         "compilation": (["First call, prostate data", "Empty cache", "Warm cache"], _compilation()),
         "nutpie": (["Data", "Cores", "C callbacks", "Python", "Ratio"], nutpie_routes.rows()),
         "growth": (["Job", "Size", "Time", "Extra peak memory"], scaling.growth()),
+        "factor": (["Job", "Whole terms", "`groups=None`"], factors.rows()),
         "rules": (["Rule", "Coefficients", "Set-up", "One gradient"], scaling.rule_costs()),
     }
     versions = ", ".join(f"{name} {version(name)}" for name in PACKAGES)

@@ -172,7 +172,7 @@ def build_problem(
         given_rows=len(data.kept),
         index=data.index,
         terms=terms,
-    ).grouped()
+    ).grouped(strict=True)
     if not prior.is_adaptive and problem.all_rules is not rules:
         require_point(problem.all_rules)
     return problem

@@ -15,8 +15,9 @@ from fatso_pm.constraints.sets import ConstraintSet
 from fatso_pm.design.dataset import require_finite
 from fatso_pm.design.frames import as_frame, vector
 from fatso_pm.design.grouping import Grouping
-from fatso_pm.design.groups import Groups, make_groups
+from fatso_pm.design.groups import Groups
 from fatso_pm.design.matrix import Matrix
+from fatso_pm.design.orthogonal import make_groups
 from fatso_pm.design.scaling import Scaling
 from fatso_pm.errors import listing
 from fatso_pm.families.base import Family
@@ -301,8 +302,8 @@ class Problem:
         weights = None if self.prior.is_adaptive else self.weights
         return replace(self, response=response, weights=weights)
 
-    def grouped(self) -> "Problem":
-        """Return the problem with the ``groups`` that its prior asks for, on these rows."""
+    def grouped(self, strict: bool = False) -> "Problem":
+        """Return the problem with the ``groups`` that its prior asks for; see `make_groups`."""
         if self.prior.grouped_by is None:
             return self
         groups = make_groups(
@@ -314,6 +315,7 @@ class Problem:
             self.scaling.prior_per_x,
             standardised=self.unit_length is not None,
             varies=self.matrix.intercept or not self.family.has_intercept,
+            strict=strict,
         )
         return self if groups is None else replace(self, groups=groups)
 

@@ -66,6 +66,11 @@ class Term:
         return any(isinstance(p, Factor | Spline) for p in self.predictors)
 
     @property
+    def has_spline(self) -> bool:
+        """Whether one of its predictors is a spline."""
+        return any(isinstance(p, Spline) for p in self.predictors)
+
+    @property
     def spans_intercept(self) -> bool:
         """Whether it has a column for every level of its factors, so that they add up to 1."""
         if len(self.blocks) != 1 or any(self.blocks[0].reduced):

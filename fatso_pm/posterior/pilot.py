@@ -24,6 +24,8 @@ WIDTHS = 10.0 ** np.arange(13)
 NOT_WORTH_IT = 0.1  # nats of likelihood that are not worth a wider prior
 DECISIVE = 4.0  # nats by which a wider prior must win; noise does so under 1 time in 500
 MOST_COLUMNS = 1000  # beyond this, or as many as there are rows, only unpenalised ones are fitted
+# The same goes for columns that fit to within this deviance, with fewer rows each than this.
+PERFECT_DEVIANCE, AMPLE_ROWS = 1.0, 10
 
 
 def expected_spread(problem: Problem) -> float:
@@ -104,13 +106,27 @@ def pilot_fit(problem: Problem) -> np.ndarray | None:
     linear_rules = replace(problem.rules, curved=())
     problem = replace(problem, family=problem.family.smooth_stand_in(), rules=linear_rules)
     free = ~problem.penalised | (not problem.is_wide and problem.p <= MOST_COLUMNS)
-    finder = ModeFinder(problem)
+    return _best_ridge(ModeFinder(problem), free)
+
+
+def _separates_by_number(problem: Problem, x: np.ndarray) -> bool:
+    """Say whether a fit is perfect, with so many columns that this is no sign of large effects."""
+    family, response = problem.family, problem.response
+    if family.has_sigma or response.count >= AMPLE_ROWS * problem.p:
+        return False
+    return family.deviance(problem.eta(x), response) < PERFECT_DEVIANCE
+
+
+def _best_ridge(finder: ModeFinder, free: np.ndarray) -> np.ndarray | None:
+    problem = finder.problem
     if free.sum() > MOST_COLUMNS or (not free[: problem.p].any() and finder.can_be_empty):
         return None
     ridges = _Ridges(finder, free)
     fits = ridges.widening(finder.start)
     if not fits:
         return None
+    if (free & problem.penalised).any() and _separates_by_number(finder.loss.problem, fits[-1].x):
+        return _best_ridge(finder, ~problem.penalised)
     best = 0
     if len(fits) > 1:
         price = max(1.0, np.log(problem.n) / 2)

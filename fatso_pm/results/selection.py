@@ -114,6 +114,11 @@ class Selection:
         return [names[g] for g in np.flatnonzero(chosen)]
 
     @property
+    def selected_terms(self) -> list[str]:
+        """The same as `selected`, under the name that a `Fit` has for its terms."""
+        return self.selected
+
+    @property
     def coef(self) -> pd.Series:
         """The posterior means, averaged over models and so not zero, without the intercept."""
         return pd.Series(self.draws.beta.mean((0, 1)), self.problem.names, name="coef")

@@ -56,10 +56,10 @@ class Case:
                 roots.append(np.sqrt(len(group)) * np.eye(len(group)))
                 continue
             weighted = data.standardised[:, group] * np.sqrt(data.mass / data.mass.sum())[:, None]
-            values, axes = np.linalg.eigh(weighted.T @ weighted)
+            _, sds, axes = np.linalg.svd(weighted)
             # What the columns cannot tell apart is measured on the standardised coefficients.
-            seen = values > 5e-12
-            root = np.sqrt(seen.sum() * np.where(seen, values, 1))[:, None] * axes.T
+            seen = sds > 1e-7
+            root = np.sqrt(seen.sum()) * np.where(seen, sds, 1)[:, None] * axes
             roots.append(root * data.sd[group])
         return roots
 

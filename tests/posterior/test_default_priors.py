@@ -79,6 +79,16 @@ def test_unpenalised_coefficients_far_from_zero_do_not_trap_a_tiny_strength():
     assert idata.posterior["strength"].min() < 1e-3 and not idata.sample_stats["diverging"].any()
 
 
+def test_separation_by_many_columns_does_not_widen_the_prior():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(150, 50))
+    reg = arrays(X, rng.logistic(size=150) < X[:, :3] @ [2, -2, 2], family="binomial")
+    with pytest.raises(ValueError, match="separated"):
+        arrays(X, reg._problem.response.y, family="binomial", prior=priors.flat()).find_map()
+    assert "strength (scale) ~ HalfNormal(2)" in repr(reg)
+    assert np.abs(sample(reg)["beta"].mean(("chain", "draw"))).max() < 3
+
+
 def test_many_small_coefficients_do_not_outvote_a_clear_curve():
     X = np.c_[YEAR, YEAR**2, noise(200, 40, seed=3)]
     assert sample(arrays(X, CURVE["y"]))["sigma"].mean() < 1.2

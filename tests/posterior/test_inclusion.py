@@ -274,3 +274,13 @@ def test_a_pair_that_matters_only_together_is_found():
     Z[:, 1] = Z[:, 0] + 0.02 * Z[:, 1]
     y = 50 * (Z[:, 1] - Z[:, 0]) + rng.normal(size=200)
     assert fp.Regression.from_arrays(Z, y).select(random_seed=0).selected == ["x0", "x1"]
+
+
+def test_data_that_all_columns_together_separate():
+    rng = np.random.default_rng(0)
+    Z = rng.normal(size=(150, 50))
+    sick = rng.logistic(size=150) < Z[:, :3] @ [2, -2, 2]
+    reg = fp.Regression.from_arrays(Z, sick, family="binomial")
+    found = reg.select(random_seed=0)
+    assert found.inclusion.iloc[:3].min() > 0.99 and found.inclusion.iloc[3:].mean() < 0.15
+    assert found.coef.iloc[:3].abs().between(1.2, 3.2).all()

@@ -41,6 +41,7 @@ def found(reg):
 def test_the_result_has_terms_and_averages(found):
     assert list(found.inclusion.index) == ["a", "noise", "bs(x, df=4)", "z", "year"]
     assert found.selected[:2] == ["a", "bs(x, df=4)"] and "noise" not in found.selected
+    assert found.selected_terms == found.selected
     posterior = found.idata.posterior
     assert set(posterior.data_vars) == {"beta", "Intercept", "alpha", "strength"}
     assert posterior.sizes == {"chain": 4, "draw": 1000, "predictor": 11}
@@ -211,6 +212,8 @@ def test_a_long_run_shows_progress(monkeypatch, progressbar):
         ("y", {"constraints": c.l1_ball(1)}, "only linear rules, and not .*l1_ball"),
         ("y", {"constraints": "0 <= x <= 1"}, "cannot hold 'x <= 1'"),
         ("y", {"other_priors": {"sigma": pm.Normal.dist()}}, "positive numbers"),
+        ("y", {"other_priors": {"strength": pm.HalfFlat.dist()}}, "'strength'. is improper"),
+        ("y", {"other_priors": {"strength": pm.Gamma.dist(0.001, 0.001)}}, "powers of ten"),
         ("y", {"weights": np.full(300, 1 / 300)}, "Weights count rows"),
         ("I(2 * w)", {"formula": " + exact"}, "collapses to sigma = 0"),
     ],
@@ -227,6 +230,16 @@ def test_what_is_not_supported_is_refused_by_name(response, options, message):
 def test_bad_arguments_are_named(reg, options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         reg.select(**options)
+
+
+@pytest.mark.parametrize(
+    "prior", [pm.HalfCauchy.dist(1), pm.Uniform.dist(0, 2)], ids=["wide", "ends"]
+)
+def test_proper_priors_on_the_strength_are_taken(prior):
+    given = {"strength": prior, "sigma": pm.HalfFlat.dist()}
+    assert (
+        "a" in fp.Regression("y ~ a + z", DATA, other_priors=given).select(random_seed=0).selected
+    )
 
 
 def test_sizes_are_limited(monkeypatch, reg):

@@ -3,13 +3,14 @@
 import cvxpy as cp
 import numpy as np
 import pandas as pd
+import pymc as pm
 import pytest
 from numpy.testing import assert_allclose
 
 import fatso_pm as fp
 from fatso_pm import constraints as c
 from fatso_pm import families, priors
-from fatso_pm.design import groups as design_groups
+from fatso_pm.design import orthogonal
 from fatso_pm.solvers import group_descent
 from tests.differential.jobs import run
 from tests.kit.oracle import simulate
@@ -171,6 +172,28 @@ def test_no_basis_changes_a_curve():
         assert_allclose(fit.predict(), fits[0].predict(), atol=1e-8)
 
 
+@pytest.mark.parametrize("prior", [priors.fatso(k=3), priors.fatso()], ids=["fixed", "tuned"])
+def test_raw_powers_of_a_year_give_the_same_curve_or_an_error(prior):
+    u = (DATA["year"] - 2000) / 10
+    data = DATA.assign(y=DATA["y"] + u**3 - 2 * u, year=2000 + 6 * u)
+
+    def predictions(term):
+        return fp.Regression(f"y ~ {term} + z", data, prior=prior).find_map().predict()
+
+    assert_allclose(predictions("poly(year, 3, raw=True)"), predictions("poly(year, 3)"), atol=1e-3)
+    with pytest.raises(ValueError, match="so nearly dependent.*Centre a column"):
+        predictions("poly(year, 4, raw=True)")
+
+
+def test_an_interaction_with_a_timestamp():
+    data = DATA.assign(t=1.7e9 + 100 * (DATA["year"] - 2000))
+    data["y"] += data["z"] * (data["year"] - 2000) / 10
+    plain, raw = (
+        fp.Regression(f"y ~ z * {t}", data, prior=FATSO).find_map() for t in ("year", "t")
+    )
+    assert_allclose(raw.predict(), plain.predict(), atol=1e-3)
+
+
 def test_terms_of_one_column_have_the_prior_of_single_columns():
     whole, alone = (
         fp.Regression("y ~ x + z + died + year", DATA, prior=priors.fatso(groups=groups)).find_map()
@@ -238,6 +261,18 @@ def test_the_empty_model_keeps_what_an_unpenalised_interaction_brings():
     empty, strong = reg.path(values=[np.inf, 1e6]).coef.to_numpy()
     assert empty.all()
     assert_allclose(empty, strong, atol=1e-10)
+
+
+def test_a_prior_that_the_user_gives_holds_beside_whole_terms():
+    options = {"prior": LASSO, "unpenalized": "z", "sigma": 1}
+    reg = fp.Regression(
+        f"y ~ {MAIN}", DATA, other_priors={"z": pm.Laplace.dist(1, 0.005)}, **options
+    )
+    pinned = fp.Regression(f"y ~ {MAIN}", DATA, constraints="z == 1", **options)
+    # The data pull on z with less than the force of 200 at that corner.
+    pinned_fit = pinned.find_map()
+    assert abs(DATA["z"] @ (DATA["y"] - pinned_fit.predict())) < 200
+    assert_allclose(reg.find_map().coef, pinned_fit.coef, atol=1e-8)
 
 
 def test_tuning_and_the_bootstrap_keep_terms_whole():
@@ -309,7 +344,7 @@ def test_bad_groups_are_refused(groups, message):
 def test_limits_are_named(monkeypatch):
     with pytest.raises(ValueError, match="no form with a bound"):
         priors.lasso(bound=1, groups="terms")
-    monkeypatch.setattr(design_groups, "MAX_COLUMNS", 2)
+    monkeypatch.setattr(orthogonal, "MAX_COLUMNS", 2)
     with pytest.raises(ValueError, match=r"'a' has 3 columns.*groups=None"):
         fp.Regression("y ~ a", DATA)
 

@@ -45,9 +45,10 @@ def _require_noise(setup: Setup, draws: np.ndarray) -> None:
     if setup.problem.has_unknown_sigma and "sigma" not in hyper.parameters:
         if np.median(sigma) < COLLAPSED_SIGMA * hyper.sigma_scale:
             raise ValueError(
-                "The model can fit the data exactly with rows to spare (a response without noise, "
-                "or repeated or weighted rows with p >= n), so the posterior collapses to "
-                "sigma = 0. Give `sigma`, or a prior for it that vanishes at 0."
+                "The model can fit the data exactly with rows to spare (a response that is "
+                "constant or has no noise, or repeated or weighted rows with p >= n), so the "
+                "posterior collapses to sigma = 0. Give `sigma`, or a prior for it that "
+                "vanishes at 0."
             )
 
 

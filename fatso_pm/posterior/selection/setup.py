@@ -10,8 +10,8 @@ from fatso_pm.constraints.sets import ConstraintSet
 from fatso_pm.errors import listing
 from fatso_pm.geometry.groups import contours
 from fatso_pm.linalg import TINY
-from fatso_pm.posterior.hyperpriors import Hyperpriors
-from fatso_pm.posterior.pilot import expected_spread
+from fatso_pm.posterior.hyperpriors import REACH, Hyperpriors
+from fatso_pm.posterior.pilot import expected_spread, usual_strength
 from fatso_pm.posterior.selection import tables
 from fatso_pm.posterior.selection.coordinates import make_coordinates
 from fatso_pm.posterior.shrinkage import Shrinkage
@@ -97,10 +97,10 @@ class Setup:
         self.terms = self._terms()
         self.partners: tuple[np.ndarray, np.ndarray] | None = None
 
-    def _positive(self, name: str, scale: float, floor: float = 0.0) -> tuple[Table, float]:
+    def _positive(self, name: str, least: float, most: float) -> tuple[Table, float]:
         if name in self.hyper.parameters:
             return tables.of_positive(self.hyper.parameters[name], name)
-        return tables.half_normal(scale, floor), floor + scale / 2
+        return tables.half_normals(least, most), most / 2
 
     def _read_scalars(self) -> None:
         """Set the priors of sigma, the scale and the family's parameter, and their first values."""
@@ -108,10 +108,14 @@ class Setup:
         self.sigma_prior = self.scale_prior = self.parameter_prior = Table()
         self.sigma, self.scale_per_sigma = problem.sigma or 1.0, 0.0
         if problem.has_unknown_sigma:
-            self.sigma_prior, self.sigma = self._positive("sigma", hyper.sigma_scale)
+            scale = hyper.sigma_scale
+            self.sigma_prior, self.sigma = self._positive("sigma", scale, scale)
         if problem.prior.learned:
-            strength = self._positive("strength", hyper.strength_scale, hyper.strength_floor)
-            self.scale_prior, self.scale = strength
+            # Where the pilot asks for a far larger scale, that is allowed but not imposed. Small
+            # terms drop out here, so they cannot outvote a huge one; and the pilot may overfit.
+            usual = usual_strength(problem)
+            widest = max(usual, REACH * hyper.strength_floor)
+            self.scale_prior, self.scale = self._positive("strength", usual, widest)
         else:
             self.scale = float(Shrinkage(problem, 1.0).given_scale(self.sigma))
             if problem.prior.k:
