@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 
 import fatso_pm as fp
-from benchmarks.posteriors import BARE
 from benchmarks.report import duration, timed
 from fatso_pm import constraints, priors
 
 LEVELS, ROWS_PER_LEVEL = 2000, 4
+BARE = {"quiet": True, "log_likelihood": False, "compute_convergence_checks": False}
 
 
 def _data(levels: int) -> pd.DataFrame:

@@ -266,7 +266,7 @@ class TurningPlanes:
                 lowest = optimality
                 if lowest <= ACCEPTED:
                     best = self._solution(lifted, len(cones.numbers), optimality)
-            if residuals.max() <= TARGET or stalls > MAX_STALLS:
+            if (best and residuals.max() <= TARGET) or stalls > MAX_STALLS:
                 break
         if best is None:
             raise unverified(lowest)

@@ -26,6 +26,7 @@ from fatso_pm.solvers.wide import box_residual, solve_wide
 # Optimality residuals, as shares of a typical gradient: the aim, and the most that is returned.
 TARGET = 1e-11
 ACCEPTED = 1e-8
+ACCEPTED_STEP = 1e-4  # for one step of a method with planes, which verifies its own last one
 # Terms of a gradient that cancel leave rounding behind. With this share of the largest in the scale
 # of the residuals, `ACCEPTED` allows 1e-14 of that term, which is some 50 roundings.
 CANCELLATION = 1e-6
@@ -68,6 +69,9 @@ MAX_BUDGET = 1e9
 # The calls in one round: this many, and one more for each so many rows.
 LEAST_CALLS = 20
 ROWS_PER_CALL = 10
+# Under a stiff quadratic, pivoting allows for more cancellation, is looked at more often, and is
+# ended at this residual.
+STIFF_CANCELLATION, STIFF_BUDGET_SHARE, CIRCLING = 1e-3, 0.125, ACCEPTED / 10
 
 
 class Hinges(NamedTuple):
@@ -383,6 +387,8 @@ class _Run:
             fatso=penalty.fatso,
             ratio=penalty.ratio,
         )
+        # Stiff directions magnify rounding, on which the method can circle the answer for ever.
+        is_stiff, budget = quadratic.stiffness > 1, min(MAX_BUDGET, BUDGET_PER_ROW * n_rows)
         for _ in range(LEAST_CALLS + n_rows // ROWS_PER_CALL):
             done = pivot(
                 smooth=smooth,
@@ -393,14 +399,18 @@ class _Run:
                 state=self.state,
                 slacks=slacks,
                 duals=self.duals,
-                scale=self.scale,
+                scale=self.scale + is_stiff * coarseness * STIFF_CANCELLATION * self.largest_term,
                 curvature=quadratic.curvature,
-                budget=min(MAX_BUDGET, BUDGET_PER_ROW * n_rows),
+                budget=STIFF_BUDGET_SHARE * budget if is_stiff else budget,
                 coarseness=coarseness,
             )
             if done:
                 return True
             self.gradient = quadratic.gradient(x)
+            if is_stiff:
+                residuals, violation = self.residuals()
+                if max(residuals.max(), violation) <= CIRCLING:
+                    break
         return False
 
     def snap_to_corners(self) -> np.ndarray:
@@ -464,7 +474,7 @@ class _Run:
                 # Under a steep penalty, what was rounded to a corner may have been the answer.
                 ridge = self.penalty.l2 + self.penalty.fatso**2
                 self.shrinkage = quadratic.stiffness + float(ridge.max()) / quadratic.curvature
-        if not optimality <= ACCEPTED:
+        if not optimality <= (ACCEPTED_STEP if self.program.has_planes else ACCEPTED):
             raise unverified(optimality)
         return Solution(
             x=self.x,

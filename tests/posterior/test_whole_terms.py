@@ -119,6 +119,7 @@ def learned_fatso(sizes, columns):
         ("a + b", priors.lasso(lam=3, groups="terms"), lambda u: -3 * u.sum(-1), []),
     ],
 )
+@pytest.mark.slow
 def test_posterior_matches_rejection_sampling(right, prior, log_prior, rules):
     reg = fp.Regression(f"y ~ {right}", DATA, prior=prior, sigma=1, constraints=rules)
     idata = reg.sample(2500, random_seed=0, quiet=True)
@@ -149,6 +150,17 @@ def test_prior_draws_have_a_chi_squared_norm(rules):
     squares = (geometry.norm(Terms(reg).sizes(beta), ratio=2) / 0.5) ** 2
     assert stats.kstest(squares, stats.chi2(6).cdf).pvalue > 1e-4
     assert reg._problem.rules.contains(np.c_[beta, np.zeros(1500)]).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["numba", "jax"])
+def test_pymc_samples_the_same_posterior(backend):
+    reg = fp.Regression("y ~ b * z + x", DATA, constraints="x >= 0")
+    through_pymc = reg.sample(1500, chains=2, random_seed=0, quiet=True, backend=backend).posterior
+    assert through_pymc.attrs["density"] == "pymc"
+    assert_same_moments(
+        through_pymc["beta"], reg.sample(random_seed=0, quiet=True).posterior["beta"]
+    )
 
 
 def test_the_model_states_the_normalised_density():
