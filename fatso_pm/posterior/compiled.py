@@ -23,7 +23,7 @@ from fatso_pm.samplers.hyperparameters import NOT_FREE, HalfNormal, Intercept, T
 from fatso_pm.samplers.intervals import IntervalWalls
 from fatso_pm.samplers.likelihoods import LinearPredictor, Observed, risk_factors
 from fatso_pm.samplers.polyhedron import PolyhedronWalls
-from fatso_pm.samplers.priors import Groups, Penalised, Unpenalised
+from fatso_pm.samplers.priors import GroupRows, Penalised, Unpenalised
 from fatso_pm.samplers.records import LinearMap, linear_map
 from fatso_pm.samplers.whitening import Whitening
 from fatso_pm.transforms.placement import (
@@ -181,10 +181,10 @@ def _penalised(posterior: Posterior, target_accept: float) -> Penalised:
         differences = linear_map(weights.fused * problem.differences[:, : posterior.size])
     linear, square = prior.scale_polynomial(p)
     rank = differences.rows if prior.improper_because else problem.n_penalised
-    multipliers, groups = problem.prior_multipliers[: posterior.size], Groups()
+    multipliers, groups = problem.prior_multipliers[: posterior.size], GroupRows()
     if (terms := posterior.shrinkage.terms) is not None:
         multipliers = np.ones(p)
-        groups = Groups(linear_map(terms.to_prior[terms.penalised]), terms.of_coordinate)
+        groups = GroupRows(linear_map(terms.to_prior[terms.penalised]), terms.of_coordinate)
     return Penalised(
         term=prior.compiled,
         groups=groups,

@@ -13,7 +13,7 @@ from fatso_pm.geometry.parameters import norm_weight, scale_to_lam, selectivity
 from fatso_pm.geometry.volume import marginal_scale
 from fatso_pm.priors.base import PenaltyWeights, Prior
 from fatso_pm.priors.compiled import PriorTerm
-from fatso_pm.priors.groups import TERMS, Groups, read_groups
+from fatso_pm.priors.groups import TERMS, GroupsArgument, read_groups
 
 DEFAULT_RATIO = 2.0
 # Near the lasso, a coefficient is about Laplace, whose log density falls sqrt(2) for each sd. That
@@ -76,7 +76,7 @@ class Fatso(Prior):
     rho: float | None = None
     ratio: float | None = None
     scale: float | None = None
-    groups: Groups = field(default=TERMS, hash=False)
+    groups: GroupsArgument = field(default=TERMS, hash=False)
 
     name = "fatso"
     strengths = ("lam", "k", "scale")
@@ -108,7 +108,7 @@ class Fatso(Prior):
 
     @property
     @override
-    def grouped_by(self) -> Groups:
+    def grouped_by(self) -> GroupsArgument:
         return self.groups
 
     @override

@@ -13,7 +13,7 @@ from fatso_pm.design.grouping import Grouping
 from fatso_pm.errors import floats, one_of, unknown
 from fatso_pm.priors.base import PenaltyWeights, Prior
 from fatso_pm.priors.compiled import PriorTerm
-from fatso_pm.priors.groups import Groups, read_groups
+from fatso_pm.priors.groups import GroupsArgument, read_groups
 
 # For adaptive weights, a first coefficient counts as at least this share of the largest.
 LEAST_SHARE = 1e-8
@@ -79,7 +79,7 @@ class Lasso(Prior):
 
     bound: float | None = None
     weights: Any = None
-    groups: Groups = None
+    groups: GroupsArgument = None
 
     name = "lasso"
     strengths = ("lam", "k", "bound")
@@ -115,7 +115,7 @@ class Lasso(Prior):
 
     @property
     @override
-    def grouped_by(self) -> Groups:
+    def grouped_by(self) -> GroupsArgument:
         return self.groups
 
     @override

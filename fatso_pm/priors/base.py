@@ -22,7 +22,7 @@ from fatso_pm.constraints.labels import Labels
 from fatso_pm.design.grouping import Grouping
 from fatso_pm.errors import given, listing, number, one_of
 from fatso_pm.priors.compiled import PriorTerm
-from fatso_pm.priors.groups import Groups
+from fatso_pm.priors.groups import GroupsArgument
 
 
 class PenaltyWeights(NamedTuple):
@@ -136,7 +136,7 @@ class Prior(metaclass=ABCMeta):
         return False
 
     @property
-    def grouped_by(self) -> Groups:
+    def grouped_by(self) -> GroupsArgument:
         """The argument ``groups``. With None, each column stands alone."""
         return None
 

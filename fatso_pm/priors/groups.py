@@ -5,10 +5,10 @@ from numbers import Integral
 from typing import Any
 
 TERMS = "terms"
-Groups = str | dict[str, list[str | int]] | None
+GroupsArgument = str | dict[str, list[str | int]] | None
 
 
-def read_groups(groups: Any) -> Groups:
+def read_groups(groups: Any) -> GroupsArgument:
     """Return the argument as plain values, in a copy."""
     if groups is None or (isinstance(groups, str) and groups == TERMS):
         return groups

@@ -27,7 +27,7 @@ from fatso_pm.samplers.records import (
 from fatso_pm.samplers.special import erfcx
 
 
-class Groups(NamedTuple):
+class GroupRows(NamedTuple):
     """The coordinates ``rows @ b`` of whole terms, and the ``group`` of each. By default, none."""
 
     rows: LinearMap = LinearMap()
@@ -51,7 +51,7 @@ class Penalised(NamedTuple):
     """
 
     term: PriorTerm
-    groups: Groups
+    groups: GroupRows
     multipliers: Floats
     ratio: float
     l1: float

@@ -194,6 +194,7 @@ def test_without_data_the_prior_comes_back_whatever_the_rules(rules):
             "x + z",
             {"constraints": "x + z == 0", "other_priors": {"Intercept": pm.Laplace.dist(0, 1)}},
         ),
+        ("x + z + year + w", {"constraints": ["x <= z", "year + w == 0.5"]}),
         ("a + z", {"constraints": [c.increasing("a"), "`a[T.q]` >= 0.3", "z <= -0.01"]}),
         ("b * z", {"constraints": "z >= `b[T.v]`", "prior": priors.fatso(k=1)}),
         (
@@ -284,3 +285,21 @@ def test_data_that_all_columns_together_separate():
     found = reg.select(random_seed=0)
     assert found.inclusion.iloc[:3].min() > 0.99 and found.inclusion.iloc[3:].mean() < 0.15
     assert found.coef.iloc[:3].abs().between(1.2, 3.2).all()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_every_draw_obeys_any_mix_of_rules(seed):
+    rng = np.random.default_rng(seed)
+    Z = rng.normal(size=(40, 12)) + rng.normal(size=(40, 1))
+    columns = [f"x{j}" for j in rng.permutation(12)]
+    rules = [
+        c.nonnegative(columns[:3]),
+        c.total(columns[3:5], equals=rng.normal()),
+        c.increasing(columns[5:8]),
+        c.simplex(columns[8:11]),
+    ]
+    prior = priors.fatso(groups={"ordered": columns[5:8]})
+    options = {"prior": prior, "constraints": rules, "unpenalized": columns[10:]}
+    reg = fp.Regression.from_arrays(Z, Z[:, 0] + rng.normal(size=40), **options)
+    draws = reg.select(random_seed=seed).idata.posterior
+    assert reg._problem.rules.contains(np.dstack([draws["beta"], draws["Intercept"]])).all()

@@ -114,6 +114,13 @@ def test_the_result_says_which_terms_stay_in():
     assert found.summary().loc["w", "kept"] == "w >= 0.01"
 
 
+def test_what_a_rule_fixes_is_exact():
+    rules = ["x == 0", "x <= z", "`a[T.r]` == 0", "year == 0.01"]
+    found = fp.Regression("y ~ a + x + z + year", DATA, constraints=rules).select(random_seed=0)
+    fixed = found.idata.posterior["beta"].sel(predictor=["a[T.r]", "x", "year"])
+    assert (fixed == [0, 0, 0.01]).all() and "x" not in found.selected
+
+
 def test_named_groups_and_single_columns_are_terms():
     def names(groups):
         reg = fp.Regression("y ~ b + x + z", DATA, prior=priors.fatso(groups=groups))
@@ -174,7 +181,7 @@ def interrupt_at(monkeypatch, title):
         if name.startswith(title):
             main = threading.main_thread().ident
             threading.Timer(0.3, signal.pthread_kill, [main, signal.SIGINT]).start()
-            thin = 10**9
+            thin = 10**9 if thin > 1 else 1
         return draw(self, count, thin, name, adapting)
 
     monkeypatch.setattr(chains.Chains, "draw", interrupted)
@@ -185,6 +192,10 @@ def test_ctrl_c_stops_the_threads_and_keeps_the_finished_draws(monkeypatch):
     interrupt_at(monkeypatch, "Settling")
     with pytest.warns(fp.ConvergenceWarning, match="Sampling was interrupted"):
         assert wide().select(random_seed=0).idata.posterior.sizes["draw"] == 1000
+    interrupt_at(monkeypatch, "Sampling")
+    with pytest.warns(fp.ConvergenceWarning, match="Sampling was interrupted"):
+        long = fp.Regression("y ~ x + z", DATA).select(draws=10**6, chains=3)
+    assert 0 < long.idata.posterior.sizes["draw"] < 10**6
     interrupt_at(monkeypatch, "Warming up")
     with pytest.raises(KeyboardInterrupt):
         wide().select(random_seed=0)

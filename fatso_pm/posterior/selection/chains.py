@@ -1,6 +1,5 @@
 """Run chains in threads, with a progress bar, until they are done or the user interrupts."""
 
-import os
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -42,10 +41,8 @@ class Chains:
         return self._total("work")
 
     def _wait(self, futures: list, title: str, sweeps: int) -> None:
-        if (
-            not self.progressbar
-            or not wait(futures, self.began + PATIENCE - time.monotonic()).not_done
-        ):
+        patience_left = self.began + PATIENCE - time.monotonic()
+        if not self.progressbar or not wait(futures, patience_left).not_done:
             return
         console = Console(stderr=True, force_jupyter=False)
         with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
@@ -58,7 +55,8 @@ class Chains:
         draws = np.empty((len(self.rngs), count, len(self.setup.columns) + SCALARS))
         for packed in self.packed:
             packed.record["sweeps"] = 0
-        with ThreadPoolExecutor(min(len(self.rngs), os.cpu_count() or 1)) as pool:
+        # With a thread each, however few the cores, all chains have draws when an interrupt comes.
+        with ThreadPoolExecutor(len(self.rngs)) as pool:
             futures = [
                 pool.submit(run, self.model.record, packed.record, rows, thin, adapting, rng)
                 for packed, rows, rng in zip(self.packed, draws, self.rngs, strict=True)

@@ -28,7 +28,8 @@ def _posterior(setup: Setup, draws: np.ndarray, thin: int) -> Draws:
     problem = setup.problem
     theta = draws[..., :-SCALARS].reshape(-1, len(setup.columns))
     x = (sparse.csr_array(theta) @ setup.to_x.T).toarray()
-    b = problem.scaling.to_user(x).reshape(*draws.shape[:2], -1) + 0.0  # no -0.0
+    # A coefficient that a rule fixes comes back with rounding, which must not pass for an effect.
+    b = np.clip(problem.scaling.to_user(x), *problem.rules.box).reshape(*draws.shape[:2], -1) + 0.0
     sigma, scale, parameter = np.moveaxis(draws[..., -SCALARS:], -1, 0)
     scalars = {INTERCEPT: b[..., -1]} if problem.matrix.intercept else {}
     if problem.has_unknown_sigma:
@@ -65,9 +66,7 @@ def _draw(chains: Chains, draws: int | None) -> tuple[Draws, str | None]:
         posterior = _posterior(setup, kept, thin)
         complaint = unsettled(setup.problem, posterior)
         if chains.interrupted:
-            return posterior, "Sampling was interrupted" + (
-                f", and {complaint}" if complaint else ""
-            )
+            return posterior, ", and ".join(filter(None, ["Sampling was interrupted", complaint]))
         if not complaint or draws or 2 * chains.work > MOST_WORK or thin >= MOST_THINNING:
             return posterior, complaint and f"Do not trust this selection yet: {complaint}"
         # The run doubles in length, and keeps every other draw.

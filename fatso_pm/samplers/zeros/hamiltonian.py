@@ -78,15 +78,17 @@ def _walls(
     for a in range(d if walls.h.length else 0):
         place[block[a]] = a
     touching, count = np.empty(walls.h.length, np.int64), 0
-    for r in range(walls.h.length):
-        for e in range(indptr[r], indptr[r + 1]):
-            if place[indices[e]] >= 0:
-                touching[count] = r
-                count += 1
-                break
+    # A bounce must keep every equality, so all of those come first.
+    for equalities in (1, 0):
+        for r in range(walls.h.length):
+            for e in range(indptr[r], indptr[r + 1]):
+                if place[indices[e]] >= 0 and integers(walls.is_equality)[r] == equalities:
+                    touching[count] = r
+                    count += 1
+                    break
     fixed, normals, room = np.empty((count, d)), np.empty((count, d)), np.empty(count)
     n_fixed = n_normals = 0
-    for r in touching[:count]:  # equalities come before the inequalities that they concern
+    for r in touching[:count]:
         row, gap = np.zeros(d), floats(walls.h)[r]
         for e in range(indptr[r], indptr[r + 1]):
             gap -= data[e] * theta[indices[e]]
