@@ -332,7 +332,11 @@ class Family(metaclass=ABCMeta):
         return self
 
     def compiled(self, response: Response) -> CompiledLikelihood | None:
-        """Return the compiled density's term for this family. With None, PyMC samples it."""
+        """Return this family's term for the compiled samplers.
+
+        With None, PyMC samples the posterior and `select` refuses the family. PyMC also samples
+        the posterior if the family has an unknown parameter.
+        """
         return None
 
 

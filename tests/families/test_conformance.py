@@ -231,7 +231,7 @@ def test_tuning_finds_the_signal_and_can_be_bootstrapped(example, method):
 
 def test_the_posterior_is_sampled_as_declared_and_agrees_with_the_mode(example):
     family, reg = example.family, example.regression(prior=priors.ridge(lam=0.1))
-    is_compiled = family.compiled(example.response) is not None
+    is_compiled = family.compiled(example.response) is not None and not family.unknown_parameter
     if is_compiled:
         assert_density_matches_the_model(reg)
     idata = reg.sample(random_seed=1, quiet=True, cores=1)

@@ -22,10 +22,10 @@ def noise(*shape, seed=0):
     return np.random.default_rng(seed).normal(size=shape)
 
 
-def sample(reg):
+def sample(reg, draws=1000):
     with warnings.catch_warnings():
         warnings.simplefilter("error", fp.ConvergenceWarning)
-        return reg.sample(random_seed=1, quiet=True).posterior
+        return reg.sample(draws, random_seed=1, quiet=True).posterior
 
 
 YEAR = np.random.default_rng(0).uniform(2000, 2020, 200)
@@ -86,7 +86,8 @@ def test_separation_by_many_columns_does_not_widen_the_prior():
     with pytest.raises(ValueError, match="separated"):
         arrays(X, reg._problem.response.y, family="binomial", prior=priors.flat()).find_map()
     assert "strength (scale) ~ HalfNormal(2)" in repr(reg)
-    assert np.abs(sample(reg)["beta"].mean(("chain", "draw"))).max() < 3
+    # The strength mixes slowly on separated data: about 90 effective draws in 1,000.
+    assert np.abs(sample(reg, 4000)["beta"].mean(("chain", "draw"))).max() < 3
 
 
 def test_many_small_coefficients_do_not_outvote_a_clear_curve():

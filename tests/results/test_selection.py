@@ -187,7 +187,15 @@ def interrupt_at(monkeypatch, title):
     monkeypatch.setattr(chains.Chains, "draw", interrupted)
 
 
-def test_ctrl_c_stops_the_threads_and_keeps_the_finished_draws(monkeypatch):
+@pytest.fixture
+def keyboard():
+    """Heed Ctrl-C, which a process started in the background of a shell ignores."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+def test_ctrl_c_stops_the_threads_and_keeps_the_finished_draws(monkeypatch, keyboard):
     before = threading.active_count()
     interrupt_at(monkeypatch, "Settling")
     with pytest.warns(fp.ConvergenceWarning, match="Sampling was interrupted"):
