@@ -87,7 +87,10 @@ def test_separation_by_many_columns_does_not_widen_the_prior():
         arrays(X, reg._problem.response.y, family="binomial", prior=priors.flat()).find_map()
     assert "strength (scale) ~ HalfNormal(2)" in repr(reg)
     # The strength mixes slowly on separated data: about 90 effective draws in 1,000.
-    assert np.abs(sample(reg, 4000)["beta"].mean(("chain", "draw"))).max() < 3
+    means = sample(reg, 4000)["beta"].mean(("chain", "draw")).values
+    # From 80,000 sweeps of a random-walk Metropolis sampler written apart from the package, each
+    # with a standard error below 0.02.
+    assert means[:3] == pytest.approx([2.996, -3.458, 3.233], abs=0.1)
 
 
 def test_many_small_coefficients_do_not_outvote_a_clear_curve():
