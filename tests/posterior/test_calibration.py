@@ -17,4 +17,6 @@ def test_posteriors_are_calibrated(name):
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_missing_term_is_caught(name):
-    assert smallest_p_value(FAULTS[name](), 150)[0] < 1e-4
+    # The fault in select() is the fainter, and needs the benchmark's full run to show.
+    replications = 500 if name in inclusion.FAULTS else 150
+    assert smallest_p_value(FAULTS[name](), replications)[0] < 1e-4
