@@ -5,13 +5,14 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from fatso_pm import constraints, families, geometry, priors
-from fatso_pm.errors import ConvergenceError, ConvergenceWarning, InfeasibleError
+from fatso_pm.errors import ConvergenceError, ConvergenceWarning, InfeasibleError, RuleWarning
 from fatso_pm.regression import Regression
 from fatso_pm.storage import load
 
 if TYPE_CHECKING:
     from fatso_pm.distributions.constrained import Constrained
     from fatso_pm.distributions.fatso import FATSO
+    from fatso_pm.distributions.projected import project
     from fatso_pm.optimize import find_map
 
 __version__ = version("fatso_pm")
@@ -22,12 +23,14 @@ __all__ = [
     "ConvergenceWarning",
     "InfeasibleError",
     "Regression",
+    "RuleWarning",
     "constraints",
     "families",
     "find_map",
     "geometry",
     "load",
     "priors",
+    "project",
 ]
 
 # Importing PyMC takes seconds, and a mode does not need it.
@@ -35,6 +38,7 @@ _ON_DEMAND = {
     "FATSO": "distributions.fatso",
     "Constrained": "distributions.constrained",
     "find_map": "optimize",
+    "project": "distributions.projected",
 }
 
 

@@ -38,6 +38,10 @@ class ConvergenceWarning(UserWarning):
     """A sampler's diagnostics say that its draws should not be trusted yet."""
 
 
+class RuleWarning(UserWarning):
+    """The data plainly contradict a rule. The result obeys the rule all the same."""
+
+
 def listing(items: Iterable[Any], most: int = 8) -> str:
     """Quote the first few items and count the rest."""
     shown = [repr(item.item() if hasattr(item, "item") else item) for item in items]

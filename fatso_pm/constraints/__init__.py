@@ -29,6 +29,7 @@ from fatso_pm.constraints.linear_rules import (
     simplex,
     total,
 )
+from fatso_pm.constraints.plain import from_json, to_json
 from fatso_pm.constraints.rules import Rule
 from fatso_pm.constraints.shape_rules import (
     concave,
@@ -45,6 +46,7 @@ __all__ = [
     "concave",
     "convex",
     "decreasing",
+    "from_json",
     "increasing",
     "l1_ball",
     "linear",
@@ -55,6 +57,7 @@ __all__ = [
     "positive_semidefinite",
     "predictions",
     "simplex",
+    "to_json",
     "total",
     "tree",
     "umbrella",

@@ -39,9 +39,16 @@ class Selection:
     undeclared: str | None = None  # the factor whose levels are merely sorted
     at: np.ndarray | None = None  # natural positions, for curvature
     spline: bool = False  # whether the quantities are a spline's control points
+    coords: np.ndarray | None = None  # a model's numeric coords, in any order
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def by_coords(self) -> "Selection":
+        """Return the quantities in the order of their coords, which become their positions."""
+        assert self.coords is not None
+        order = np.argsort(self.coords)
+        return Selection(self.matrix[order], [self.labels[i] for i in order], at=self.coords[order])
 
     def in_order(self) -> "Selection":
         """Return the selection for a rule that depends on its order."""
@@ -98,6 +105,8 @@ class Labels:
         matrix and bounds on its rows.
     only_term
         The name of a factor or a basis that is the whole model.
+    coords
+        A number for each coefficient, if a model's dim gives it one.
     """
 
     names: Sequence[str]
@@ -105,6 +114,7 @@ class Labels:
     terms: dict[str, TermView] = field(default_factory=dict)
     predictions: Callable[..., tuple] | None = None
     only_term: str | None = None
+    coords: np.ndarray | None = None
 
     @cached_property
     def index(self) -> dict[str, int]:
@@ -203,7 +213,8 @@ class Labels:
             (np.ones(k), np.asarray(positions, dtype=int), np.arange(k + 1)),
             shape=(k, len(self.names)),
         )
-        return Selection(matrix, [self.names[j] for j in positions])
+        coords = None if self.coords is None else self.coords[matrix.indices]
+        return Selection(matrix, [self.names[j] for j in positions], coords=coords)
 
     def rows(self, forms: Sequence[Form]) -> tuple[sparse.csr_array, np.ndarray]:
         """Turn parsed linear forms into a matrix and a vector of constants."""

@@ -10,25 +10,40 @@ from fatso_pm.constraints.labels import Selection, require_unique
 from fatso_pm.errors import floats, listing, unknown
 
 
+def is_tensor(value: Any) -> bool:
+    """Say whether a limit is part of a PyMC model, as `pm.Data` and random variables are."""
+    # PyTensor's variables have an owner, and so has a Series with that label.
+    return hasattr(value, "owner") and not isinstance(value, pd.Series | pd.DataFrame)
+
+
 def labelled(values: Any) -> Any:
-    """Return numbers as an array, or as a Series if they carry labels."""
+    """Return numbers as an array, or as a Series or a frame if they carry labels."""
+    if hasattr(values, "to_pandas") and getattr(values, "ndim", 0) in (1, 2):
+        values = values.to_pandas()  # from xarray
+    if isinstance(values, pd.DataFrame):
+        return values.astype(float)
     if isinstance(values, Mapping | pd.Series):
         return pd.Series(values, dtype=float, copy=True)
     return floats(values)
 
 
+def _read_end(end: Any, open_end: float) -> Any:
+    if is_tensor(end):
+        return end
+    if hasattr(end, "create_variable"):
+        raise TypeError(f"A limit must be numbers or a variable of the model; got {end!r}.")
+    return labelled(open_end if end is None else end)
+
+
 def read_ends(lower: Any, upper: Any) -> tuple[Any, Any]:
-    """Check a lower and an upper bound, of which one may be None."""
-    # PyTensor's variables have an owner, and so has a Series with that label.
-    if any(hasattr(end, "owner") and not isinstance(end, pd.Series) for end in (lower, upper)):
-        raise TypeError("Bounds must be fixed numbers, not pm.Data or random variables.")
-    low = labelled(-np.inf if lower is None else lower)
-    high = labelled(np.inf if upper is None else upper)
+    """Check a lower and an upper bound, of which one may be None. Tensors stay as they are."""
+    ends = _read_end(lower, -np.inf), _read_end(upper, np.inf)
+    low, high = (np.zeros(1) if is_tensor(end) else np.asarray(end) for end in ends)
     if not ((low < np.inf).all() and (high > -np.inf).all()):
         raise ValueError(f"Bounds must be numbers that can be met; got {lower!r} and {upper!r}.")
     if np.isinf(low).all() and np.isinf(high).all():
         raise ValueError("Give a finite lower or upper bound.")
-    return low, high
+    return ends
 
 
 def by_label(text: str, values: Any, chosen: Selection, unlisted: float | None = None) -> Any:
@@ -50,12 +65,12 @@ def by_label(text: str, values: Any, chosen: Selection, unlisted: float | None =
     return ordered
 
 
-def by_row(table: Any, *ends: Any) -> list[np.ndarray]:
+def by_row(table: Any, *ends: Any) -> list:
     """Put bounds in a Series in the order of a frame's rows."""
     if not isinstance(table, pd.DataFrame):
-        return [floats(end) for end in ends]
+        return list(ends)
     return [
-        floats(_aligned(end, table.index) if isinstance(end, pd.Series) else end) for end in ends
+        floats(_aligned(end, table.index)) if isinstance(end, pd.Series) else end for end in ends
     ]
 
 
@@ -67,9 +82,12 @@ def _aligned(end: pd.Series, index: pd.Index) -> pd.Series:
     return end.loc[index]
 
 
-def sized(text: str, rows: int, *ends: np.ndarray) -> list[np.ndarray]:
+def sized(text: str, rows: int, *ends: Any) -> list[np.ndarray]:
     """Give each bound one number for each row."""
     for end in ends:
         if end.shape not in ((), (1,), (rows,)):
-            raise ValueError(f"{text} has {rows} rows, but a bound has the shape {end.shape}.")
+            raise ValueError(
+                f"{text} has {rows} rows, but a bound has the shape {end.shape}. Only "
+                "fp.project takes limits that differ across a batch."
+            )
     return [np.broadcast_to(end, rows) for end in ends]

@@ -43,7 +43,8 @@ def bounds(of: Any = None, lower: Any = None, upper: Any = None) -> Rule:
     Raises
     ------
     TypeError
-        At once, if ``of`` is a set, or if a bound is ``pm.Data`` or a random variable.
+        At once, if ``of`` is a set. With a model, if a bound is ``pm.Data`` or a random variable,
+        which only `fatso_pm.project` takes.
     ValueError
         At once, if no bound is finite, or if one is NaN or cannot be met. With a model, if the
         bounds do not match ``of`` in number or in labels, or if ``of`` names something that the
@@ -155,7 +156,8 @@ def total(of: Any = None, *, equals: Any = None, lower: Any = None, upper: Any =
     Raises
     ------
     TypeError
-        At once, if ``of`` is a set, or if a bound is ``pm.Data`` or a random variable.
+        At once, if ``of`` is a set. With a model, if a bound is ``pm.Data`` or a random variable,
+        which only `fatso_pm.project` takes.
     ValueError
         At once, unless there is either ``equals`` or a bound, but not both; also if no bound is
         finite, or if one is NaN or cannot be met. With a model, if a bound is more than one number,
@@ -242,7 +244,8 @@ def linear(A: Any, lower: Any = -np.inf, upper: Any = np.inf, of: Any = None) ->
     Raises
     ------
     TypeError
-        At once, if ``of`` is a set, or if a bound is ``pm.Data`` or a random variable.
+        At once, if ``of`` is a set. With a model, if a bound is ``pm.Data`` or a random variable,
+        which only `fatso_pm.project` takes.
     ValueError
         At once, if ``A`` is not a matrix of finite numbers, or a bound's index does not match its
         rows; also if no bound is finite, or if one is NaN or cannot be met. With a model, if the
@@ -300,7 +303,7 @@ def predictions(data: Any, lower: Any = None, upper: Any = None, *, offset: Any 
     Raises
     ------
     TypeError
-        At once, if a bound is ``pm.Data`` or a random variable.
+        With a model, if a bound is ``pm.Data`` or a random variable.
     ValueError
         At once, if a bound's index does not match the rows'; also if no bound is finite, or if one
         is NaN or cannot be met. With a model, if it is not a `Regression` with data, if it cannot

@@ -6,6 +6,7 @@ are known, as ``build(labels, text, *arguments)``. A pickled rule refers to its 
 and name, so neither may change.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -17,7 +18,7 @@ from scipy import sparse
 
 from fatso_pm.constraints.curved import Ball, Function, Nonlinear, Semidefinite
 from fatso_pm.constraints.labels import Labels, Selection, Shape
-from fatso_pm.constraints.limits import by_label, labelled, read_ends, sized
+from fatso_pm.constraints.limits import by_label, is_tensor, labelled, read_ends, sized
 from fatso_pm.constraints.parser import Form, parse_expression, parse_relations, shortened
 from fatso_pm.constraints.sets import ConstraintSet
 from fatso_pm.errors import floats, number
@@ -76,24 +77,38 @@ class Rule:
         ValueError
             If the rule names something that the model lacks, or does not suit what it names.
         TypeError
-            If the rule selects coefficients by a boolean mask.
+            If the rule selects coefficients by a boolean mask, or has a limit that is not fixed.
         """
+        if any(map(is_tensor, self.arguments)):
+            raise TypeError(
+                f"{self.text} has a limit that is pm.Data or a random variable. Here limits must "
+                "be fixed numbers; fp.project takes the others."
+            )
         return self.build(labels, self.text, *self.arguments)
 
 
 def compile_rules(constraints: Any, labels: Labels) -> ConstraintSet:
     """Return the intersection of a string, a rule or a list of them."""
-    parts = [rule.compile(labels) for rule in _flatten(constraints)]
+    parts = []
+    seen: Counter[str] = Counter()
+    for rule in flatten(constraints):
+        part = rule.compile(labels)
+        seen[rule.text] += 1
+        if seen[rule.text] > 1 and rule.build is not _relations:
+            # Two matrices or two lambdas read alike, and results must tell them apart.
+            part = part.renamed(f"{rule.text} #{seen[rule.text]}")
+        parts.append(part)
     return ConstraintSet.intersection(parts or [ConstraintSet.everything(len(labels.names))])
 
 
-def _flatten(constraints: Any) -> list[Rule]:
+def flatten(constraints: Any) -> list[Rule]:
+    """Return a string, a rule or nested lists of them as one list of rules."""
     if isinstance(constraints, str):
         return [Rule(constraints, _relations, ())]
     if isinstance(constraints, Rule):
         return [constraints]
     if isinstance(constraints, Iterable) and not isinstance(constraints, dict | bytes):
-        return [rule for item in constraints for rule in _flatten(item)]
+        return [rule for item in constraints for rule in flatten(item)]
     if constraints is None:
         return []
     raise TypeError(
@@ -180,7 +195,7 @@ def _predictions(
         raise ValueError("constraints.predictions needs a Regression with data.")
     if hasattr(data, "shape") and (rows := np.shape(data)[0]):
         lower, upper = sized(text, rows, lower, upper)
-    matrix, lower, upper = labels.predictions(data, offset, lower, upper)
+    matrix, lower, upper = labels.predictions(data, offset, floats(lower), floats(upper))
     names = [f"linear predictor at row {i}" for i in range(matrix.shape[0])]
     return ConstraintSet.between(matrix, lower, upper, names, text)
 
@@ -253,6 +268,8 @@ def _chords(chosen: Selection, text: str, at: Any, sign: float) -> ConstraintSet
         return ConstraintSet.everything(chosen.matrix.shape[1])  # a straight line
     if k < 3:
         raise ValueError(f"{text} needs at least three coefficients; got {chosen.labels}.")
+    if at is None and chosen.coords is not None:
+        chosen = chosen.by_coords()
     at = chosen.at if at is None else by_label(text, labelled(at), chosen)
     grid = np.arange(k) if at is None else np.asarray(at, dtype=float)
     if grid.shape != (k,) or not np.isfinite(grid).all() or not (np.diff(grid) > 0).all():

@@ -100,6 +100,23 @@ class ConstraintSet:
         return [*self.labels, *(rule.label for rule in self.curved)]
 
     @property
+    def all_sources(self) -> list[str]:
+        """The rule that each of `all_labels` came from."""
+        return [*self.sources, *(rule.label for rule in self.curved)]
+
+    def by_source(self) -> dict[str, "ConstraintSet"]:
+        """Split the set into the rules that the user gave, by their texts."""
+        items: dict[str, list[int]] = {}
+        for item, source in enumerate(self.all_sources):
+            items.setdefault(source, []).append(item)
+        return {source: self.subset(own) for source, own in items.items()}
+
+    def renamed(self, source: str) -> "ConstraintSet":
+        """Return the set as one rule with this text."""
+        curved = tuple(replace(rule, label=source) for rule in self.curved)
+        return replace(self, sources=[source] * len(self.b), curved=curved)
+
+    @property
     def convex(self) -> bool:
         """Whether every rule is convex, taking the user's word for a nonlinear function."""
         return all(rule.convex for rule in self.curved)

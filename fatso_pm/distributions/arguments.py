@@ -1,11 +1,15 @@
-"""Checks of the arguments that `FATSO` and `Constrained` share: axes, labels and keywords."""
+"""Checks of the arguments that `FATSO`, `Constrained` and `project` share: axes and labels."""
 
+from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
+import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pytensor.xtensor.type import XTensorVariable
 
+from fatso_pm.constraints.labels import Labels, require_unique
 from fatso_pm.distributions.graph import vector_length
 from fatso_pm.errors import listing
 
@@ -42,6 +46,15 @@ def listed_names(names: Any) -> list[str] | None:
             f"names must be a list, with one label for each coefficient; got {names!r}."
         )
     return None if names is None else [str(name) for name in names]
+
+
+def labels_for(p: int, names: list[str] | None, coords: Any) -> Labels:
+    """Return what rules may call p coefficients. Coords that are numbers are also positions."""
+    names = names or listed_names(coords) or [f"x{j}" for j in range(p)]
+    require_unique("names", names)
+    if coords is None or not all(isinstance(v, Real) and not isinstance(v, bool) for v in coords):
+        return Labels(names)
+    return Labels(names, coords=np.array(coords, dtype=float))
 
 
 def check_names(names: list[str] | None, coords: list | None) -> None:
@@ -83,7 +96,12 @@ def by_batch_dims(name: str, value: Any, dims: Any) -> Any:
             "coefficients, and vary only over the dims before its last. Give those in dims, or "
             f"pass {name}.values to match axes by position."
         )
+    return along_dims(value, batch)
+
+
+def along_dims(value: XTensorVariable, dims: Sequence[str | None]) -> Any:
+    """Return a `pymc.dims` variable as a tensor with an axis for each of ``dims``, or with none."""
     if not value.dims:
         return value.values
-    ordered = value.transpose(*(dim for dim in batch if dim in value.dims)).values
-    return pt.expand_dims(ordered, [i for i, dim in enumerate(batch) if dim not in value.dims])
+    ordered = value.transpose(*(dim for dim in dims if dim in value.dims)).values
+    return pt.expand_dims(ordered, [i for i, dim in enumerate(dims) if dim not in value.dims])

@@ -24,10 +24,12 @@ from fatso_pm.distributions.graph import (
     inner_graph,
     is_random,
     is_random_variable,
+    lengths_of,
+    model_variables,
     parameters,
-    shape_of,
     support_point_alone,
     vector_length,
+    without_dims,
 )
 from fatso_pm.distributions.pymc_private import (
     CustomDistRV,
@@ -37,6 +39,7 @@ from fatso_pm.distributions.pymc_private import (
     truncation_bounds,
     untruncated,
 )
+from fatso_pm.distributions.scales import unbroadcast, without_factor
 from fatso_pm.distributions.support import interior_point
 from fatso_pm.geometry.volume import marginal_scale
 
@@ -49,11 +52,16 @@ _ONE_SD = (0.16, 0.5, 0.84)  # the quantiles of a normal's mean, and of one sd t
 
 
 class _Family(NamedTuple):
-    """The positions of a family's location and scale among its parameters, if it has them."""
+    """The positions of a family's location and scale among its parameters, if it has them.
+
+    The scale's parameter has the coefficients on its last ``scale_axes`` axes. With two it is a
+    covariance, and so grows as the scale's square.
+    """
 
     location: int | None
     scale: int | None
     symmetric: bool
+    scale_axes: int = 1
 
 
 # By the name of the distribution's Op.
@@ -67,8 +75,14 @@ _FAMILIES = {
     "halfcauchy": _Family(location=None, scale=0, symmetric=False),
     "halfstudentt": _Family(location=None, scale=1, symmetric=False),
     "exponential": _Family(location=None, scale=0, symmetric=False),
-    "fatso": _Family(location=None, scale=1, symmetric=True),
-    "student_fatso": _Family(location=None, scale=1, symmetric=True),
+    "gamma": _Family(location=None, scale=1, symmetric=False),
+    "invgamma": _Family(location=None, scale=1, symmetric=False),
+    "weibull": _Family(location=None, scale=1, symmetric=False),
+    "ZeroSumNormal": _Family(location=None, scale=0, symmetric=False),
+    "multivariate_normal": _Family(location=0, scale=1, symmetric=False, scale_axes=2),
+    "multivariate_studentt": _Family(location=1, scale=2, symmetric=False, scale_axes=2),
+    "fatso": _Family(location=None, scale=1, symmetric=True, scale_axes=0),
+    "student_fatso": _Family(location=None, scale=1, symmetric=True, scale_axes=0),
     "radial_fatso": _Family(location=None, scale=None, symmetric=True),
 }
 
@@ -77,7 +91,7 @@ def _is_random(param: Any, parent: Any) -> bool:
     """A mixture's components, and their like, are random only if their own parameters are."""
     if isinstance(parent, SymbolicRandomVariable) and is_random_variable(param) and not param.name:
         return any(_is_random(inner, param.owner.op) for inner in parameters(param))
-    return is_random(param)
+    return is_random(unbroadcast(param))
 
 
 def _same_along(param: Any, axis: int = -1) -> bool:
@@ -176,7 +190,7 @@ class Base:
         if self.op.name not in _FAMILIES:
             return False
         location = _FAMILIES[self.op.name].location
-        value = 0.0 if location is None else constant_value(self.params[location])
+        value = 0.0 if location is None else constant_value(unbroadcast(self.params[location]))
         return value is not None and not np.any(value)
 
     @property
@@ -192,23 +206,38 @@ class Base:
         return self.independent and _identically_distributed(self.rv)
 
     @cached_property
-    def scale_position(self) -> int | None:
-        """The position of the one random scale of a family centred at zero, if it is that."""
-        position = _FAMILIES[self.op.name].scale if self._centred else None
-        if position is None or position not in self.random:
+    def _at_unit_factor(self) -> Any:
+        """The scale's parameter without its random factor, in a family centred at zero."""
+        family = _FAMILIES[self.op.name] if self._centred else None
+        if family is None or family.scale not in self.random:
             return None
-        return position if not self.is_scalar or _same_along(self.params[position]) else None
+        param = without_dims(self.params[family.scale])
+        return without_factor(param, frozenset(range(-family.scale_axes, 0)))
+
+    @property
+    def scale_position(self) -> int | None:
+        """The position of that parameter, if one random factor scales all the coefficients."""
+        return None if self._at_unit_factor is None else _FAMILIES[self.op.name].scale
 
     @property
     def scale(self) -> Any:
-        """That scale, with the batch's axes only."""
-        scale = self.params[self.scale_position or 0]
-        return scale[..., 0] if self.is_scalar and scale.ndim else scale
+        """That factor, with the batch's axes only."""
+        axes = _FAMILIES[self.op.name].scale_axes
+        factor = self.params[self.scale_position or 0]
+        first = (..., *[0] * min(axes, factor.ndim))
+        return (factor[first] / self._at_unit_factor[first]) ** (1 / max(axes, 1))
+
+    @property
+    def random_names(self) -> list[str]:
+        """The names of the model's variables that the parameters depend on."""
+        return list(dict.fromkeys(v.name for v in model_variables(self.rv)))
 
     def at_unit_scale(self) -> "Base":
-        """Return the distribution with its random scale set to 1."""
+        """Return the distribution with its random factor set to 1."""
         params = list(self.params)
-        params[self.scale_position or 0] = pt.constant(1.0, dtype=self.rv.dtype)
+        params[self.scale_position or 0] = self._at_unit_factor
+        if (location := _FAMILIES[self.op.name].location) is not None:
+            params[location] = pt.zeros(() if self.is_scalar else self.p, dtype=self.rv.dtype)
         if isinstance(self.op, SymbolicRandomVariable):
             return Base(self.op.rebuild_rv(*params), self.p)
         rng = pt.random.shared_rng(seed=None)
@@ -222,8 +251,7 @@ class Base:
     @cached_property
     def own_shape(self) -> tuple[int, ...]:
         """The shape of ``rv`` as it was given."""
-        lengths = shape_of(self.rv)
-        return tuple(n if isinstance(n, int) else int(*evaluate([n])) for n in lengths)
+        return lengths_of(self.rv)
 
     @property
     def own_batch(self) -> tuple[int, ...]:

@@ -4,6 +4,7 @@ See docs/mathematics.md, "Random parameters in a restricted prior" for the norma
 docs/mathematics.md, "Prior draws on a set" for the draws.
 """
 
+import math
 import warnings
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,10 +17,15 @@ from pymc.distributions.distribution import Continuous
 from scipy import sparse
 
 from fatso_pm.constraints.feasibility import is_bounded, require_point
-from fatso_pm.constraints.labels import Labels, require_unique
 from fatso_pm.constraints.rules import compile_rules
 from fatso_pm.constraints.sets import ConstraintSet
-from fatso_pm.distributions.arguments import check_last_axis, check_names, listed_names, refuse_rng
+from fatso_pm.distributions.arguments import (
+    check_last_axis,
+    check_names,
+    labels_for,
+    listed_names,
+    refuse_rng,
+)
 from fatso_pm.distributions.bases import Base, base_of, batch_of
 from fatso_pm.distributions.boxes import box_draws, log_box_mass
 from fatso_pm.distributions.draws import (
@@ -29,18 +35,21 @@ from fatso_pm.distributions.draws import (
     fold,
     order_pattern,
 )
+from fatso_pm.distributions.gaussians import GaussianOnSlab, as_slab
 from fatso_pm.distributions.graph import (
     data_in,
     double_precision,
     given_parameters,
+    lengths_of,
 )
 from fatso_pm.distributions.pymc_private import (
     convert_shape,
 )
-from fatso_pm.distributions.restricted import ConstrainedRV, Restricted, require_density
+from fatso_pm.distributions.restricted import SUPPORT, ConstrainedRV, Restricted, require_density
 from fatso_pm.distributions.support import support_of
 from fatso_pm.distributions.transform import SetTransform
 from fatso_pm.distributions.widening import widening
+from fatso_pm.errors import listing
 from fatso_pm.transforms.chart import make_chart
 from fatso_pm.transforms.placement import place_prior
 
@@ -49,10 +58,10 @@ JOINT_DRAWS = (
     "draws would be wrong. Call pm.sample on the model without its observed data instead."
 )
 IMPROPER_DRAWS = "A flat prior on an unbounded set is improper, and has no draws."
-_UNKNOWN_MASS = (
-    "The base distribution has random parameters, and the probability that it gives to this set "
-    "depends on them in no known form. Leaving that out would silently change their prior. Fix "
-    "the parameters, or pass joint=True to restrict the joint law of parameters and coefficients."
+_JOINT_BATCH = (
+    "With joint=True, each of the {members} members of the batch multiplies the prior of {names} "
+    "by the probability of the set. That moves it far more than one member would: a spread "
+    "shrinks towards 0, or a mean moves deep into the set. To pool under rules, use fp.project."
 )
 
 # Both are multiples of the units in which the numbers of the rules are close to 1.
@@ -66,7 +75,6 @@ def own_support(dist: Any, names: list[str]) -> ConstraintSet:
         return dist.owner.op.law.rules
     support = support_of(dist)
     p = len(names)
-    source = "the base distribution's support"
 
     def for_each_coefficient(end: np.ndarray) -> np.ndarray:
         members = np.broadcast_to(end, (*end.shape[:-1], p)).reshape(-1, p)
@@ -75,11 +83,11 @@ def own_support(dist: Any, names: list[str]) -> ConstraintSet:
         return members[0]
 
     lower, upper = for_each_coefficient(support.lower), for_each_coefficient(support.upper)
-    rules = ConstraintSet.between(sparse.eye_array(p), lower, upper, names, source)
+    rules = ConstraintSet.between(sparse.eye_array(p), lower, upper, names, SUPPORT)
     if support.total is None:
         return rules
     return rules & ConstraintSet.between(
-        np.ones((1, p)), support.total, support.total, ["sum"], source
+        np.ones((1, p)), support.total, support.total, ["sum"], SUPPORT
     )
 
 
@@ -138,8 +146,9 @@ class _Restriction:
         resized.__dict__.update(law=self.law, scale_ratio=self.scale_ratio)
         return resized.variable(size)
 
-    def _folded(self, batch: tuple) -> Any:
-        """Return exact draws by symmetry, if there are any. The set's mass is then constant."""
+    @cached_property
+    def _symmetry(self) -> tuple[np.ndarray, list] | None:
+        """The signs and orders, if the base can be folded onto them. The mass is then constant."""
         base = self.base
         pattern = order_pattern(self.rules)
         if pattern is None or (not base.has_draws and not base.random):
@@ -147,12 +156,25 @@ class _Restriction:
         signs, chains = pattern
         if (signs.any() and not base.symmetric) or (chains and not base.exchangeable):
             return None
-        return fold(base.sized(batch), signs, chains)
+        return pattern
+
+    @property
+    def _is_scaled_cone(self) -> bool:
+        """Whether the set is a cone, and all that is random is one factor of every coefficient."""
+        return self.whole.is_cone and self.base.random == {self.base.scale_position}
+
+    @property
+    def moves_parameters(self) -> bool:
+        """Whether ``joint=True`` changes the prior of the base's parameters."""
+        is_constant = not self.base.random or self._symmetry is not None or self._is_scaled_cone
+        return self.joint and not is_constant
 
     def _sampled(self, base: Base, batch: tuple) -> Any:
         """Return draws from a base that has no random parameters."""
         shape = (*batch, base.p)
         whole = self.whole
+        if slab := as_slab(base, whole):
+            return GaussianOnSlab(base, slab).draws(batch)
         if base.is_flat and np.isfinite(whole.box).all() and not np.equal(*whole.box).any():
             base = Base(pm.Uniform.dist(*(end.astype(base.rv.dtype) for end in whole.box)), base.p)
         elif base.is_flat and not is_bounded(whole):
@@ -173,38 +195,50 @@ class _Restriction:
     def _draw_and_log_mass(self, sized: Any, batch: tuple) -> tuple[Any, Any]:
         """Return forward draws, and the part of the set's log mass that can vary."""
         base = self.base
-        if (draw := self._folded(batch)) is not None:
-            return draw, 0.0
+        if self._symmetry is not None:
+            return fold(base.sized(batch), *self._symmetry), 0.0
         if not base.random:
             return self._sampled(base, batch), 0.0
-        if self.whole.is_cone and base.random == {base.scale_position}:
+        if self._is_scaled_cone:
             at_unit_scale = self._sampled(base.at_unit_scale(), batch)
             return at_unit_scale * base.scale[..., None], self._log_mass_from_equalities()
         if self.joint:
             refused = draw_with(Refusal(JOINT_DRAWS), (*batch, base.p))
             return refused, self._log_mass_from_equalities()
-        log_mass = self._log_mass_of_box(sized)
-        return box_draws(base, self.whole, batch), log_mass
+        if self.whole.is_box and base.independent and self.law.transform.dimension == base.p:
+            return box_draws(base, self.whole, batch), self._log_mass_of_box(sized)
+        if slab := as_slab(base, self.whole):
+            gaussian = GaussianOnSlab(base, slab)
+            return gaussian.draws(batch), gaussian.log_mass()
+        raise self._unknown_mass()
+
+    def _unknown_mass(self) -> ValueError:
+        return ValueError(
+            f"The base distribution depends on {listing(self.base.random_names)}, and so does the "
+            f"probability that it gives to {listing(dict.fromkeys(self.rules.all_sources))}, in no "
+            "known form. Leaving that out would silently change the prior of those parameters. "
+            "Use fp.project(free, rules, softness=...), which takes any prior and pools under "
+            "linear rules. Or fix the parameters, or pass joint=True to restrict their joint law "
+            "with the coefficients."
+        )
 
     def _log_mass_from_equalities(self) -> Any:
-        """Return ``(d - p) log(scale)``, for a set of dimension d and a random scale."""
+        """Return ``(d - p) log(scale)``, for a set with d of the base's p dimensions."""
         if self.base.scale_position is None:
             return 0.0
-        return (self.law.transform.dimension - self.base.p) * pt.log(self.base.scale)
+        own_dimension = self.base.p - int(self.support.equal.sum())
+        return (self.law.transform.dimension - own_dimension) * pt.log(self.base.scale)
 
     def _log_mass_of_box(self, sized: Any) -> Any:
-        """Return the log mass from the base's CDF, which needs bounds on independent scalars."""
-        base = self.base
+        """Return the log mass of bounds on independent scalars, from the base's CDF."""
         placement = self.law.transform.placement
-        if not (self.whole.is_box and base.independent and placement.chart.dimension == base.p):
-            raise ValueError(_UNKNOWN_MASS)
         inside = placement.chart.point(placement.affine.centre)
         try:
             return given_parameters(
                 lambda held: log_box_mass(held, self.rules, self.support, inside), sized
             )
         except NotImplementedError:
-            raise ValueError(_UNKNOWN_MASS) from None
+            raise self._unknown_mass() from None
 
 
 def _unnested(base: Base, rules: ConstraintSet, joint: bool) -> tuple[Base, ConstraintSet]:
@@ -239,8 +273,9 @@ class Constrained(Continuous):
         Names that put a label of the coords in another position are refused.
     joint : bool, default False
         With random parameters in ``dist``, its mass in the set must be divided out. That is done
-        where the mass is known, and otherwise refused. ``joint=True`` instead restricts the joint
-        law of parameters and coefficients, which changes the parameters' prior.
+        where the mass is known, and otherwise refused; `project` has no such limit. ``joint=True``
+        instead restricts the joint law of parameters and coefficients, which changes the
+        parameters' prior.
     dims, shape : str, int or tuple, optional
         The variable's axes. The last holds the p coefficients.
     **kwargs
@@ -266,13 +301,14 @@ class Constrained(Continuous):
     Warns
     -----
     UserWarning
-        If the set is not convex, so that NUTS will diverge at its walls.
+        If the set is not convex, so that NUTS will diverge at its walls; or if ``joint=True``
+        changes the parameters' prior once for each member of a batch.
 
     Notes
     -----
     ``logp`` is minus infinity outside the set and leaves out constants. With equalities it is a
-    density within the set's affine hull. Forward draws are exact by sorting, reflection or
-    rejection where possible; otherwise they are picked from a long NUTS run.
+    density within the set's affine hull. Forward draws are exact where possible. Otherwise they
+    come from a Markov chain, with a `ConvergenceWarning` if that mixes poorly.
 
     Examples
     --------
@@ -294,10 +330,12 @@ class Constrained(Continuous):
         labels = check_last_axis(kwargs | {"dist": dist})
         names = listed_names(names)
         check_names(names, labels)
-        rv = super().__new__(
-            cls, name, dist, constraints, names=labels if names is None else names, **kwargs
-        )
-        if not rv.owner.op.law.rules.convex:
+        rv = super().__new__(cls, name, dist, constraints, names=names, coords=labels, **kwargs)
+        law = rv.owner.op.law
+        if law.restriction.moves_parameters and (members := math.prod(lengths_of(rv)[:-1])) > 1:
+            random = listing(law.restriction.base.random_names)
+            warnings.warn(_JOINT_BATCH.format(members=members, names=random), stacklevel=2)
+        if not law.rules.convex:
             warnings.warn(
                 f"The set of {name!r} is not convex, so it has walls at which NUTS diverges. "
                 "Sample with pm.sample(step=pm.Slice()) or pm.sample_smc().",
@@ -312,6 +350,7 @@ class Constrained(Continuous):
         constraints: Any,
         *,
         names: Any = None,
+        coords: Any = None,
         joint: bool = False,
         shape: Any = None,
     ) -> Any:
@@ -324,7 +363,9 @@ class Constrained(Continuous):
         constraints : str, rule or list
             A string, a rule from `fatso_pm.constraints`, or a list of them.
         names : list of str, optional
-            The coefficients' labels; by default ``x0, x1, ...``.
+            The coefficients' labels; by default the ``coords``, or ``x0, x1, ...``.
+        coords : list, optional
+            What a dim's coords are to a named variable. Numbers are the positions of a curvature.
         joint : bool, default False
             Whether to restrict the joint law of the coefficients and of random parameters in
             ``dist``, where its mass in the set is unknown.
@@ -352,13 +393,12 @@ class Constrained(Continuous):
         """
         shape = convert_shape(shape)
         names = listed_names(names)
-        base = base_of(dist, shape, names)
-        names = names or [f"x{j}" for j in range(base.p)]
-        require_unique("names", names)
+        base = base_of(dist, shape, coords if names is None else names)
+        labels = labels_for(base.p, names, coords)
         with double_precision():
-            rules = compile_rules(constraints, Labels(names))
+            rules = compile_rules(constraints, labels)
         base, rules = _unnested(base, rules, joint)
-        restriction = _Restriction(base, rules, own_support(base.rv, names), joint)
+        restriction = _Restriction(base, rules, own_support(base.rv, list(labels.names)), joint)
         require_density(rules)
         require_point(restriction.whole)
         return restriction.variable(batch_of(base, shape))

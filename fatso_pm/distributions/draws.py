@@ -18,9 +18,11 @@ from pytensor.graph.replace import graph_replace
 from pytensor.xtensor.type import XTensorType, as_xtensor
 
 from fatso_pm.constraints.sets import ConstraintSet
+from fatso_pm.distributions.chain import ChainDraws
 from fatso_pm.distributions.graph import INTERPRETED, data_in, double_precision, without_dims
 from fatso_pm.distributions.pymc_private import find_rng_nodes, normal_lcdf, reseed_rngs
 from fatso_pm.distributions.pytensor_private import infer_static_shape, numba_njit, register_numba
+from fatso_pm.errors import listing
 from fatso_pm.transforms.hull import Chain, as_chain, split
 
 _SEEDS = 2**31 - 1  # JAX in single precision has no larger integers
@@ -35,13 +37,6 @@ _PILOT_PROPOSALS = 50_000  # about 50 are accepted at the least acceptance
 # One round of proposals holds this many numbers (16 MB), unless that makes too few proposals.
 _NUMBERS_PER_ROUND = 2 * 10**6
 _FEWEST_PROPOSALS = 10
-
-# The NUTS run's draws: as many as fit in so many numbers (8 MB), within these limits.
-_POOL_NUMBERS = 10**6
-_LARGEST_POOL = 20_000
-_SMALLEST_POOL = 1000
-_CHAINS = 2
-_TARGET_ACCEPT = 0.9  # above the usual 0.8, since nobody sees this run's divergences
 
 
 class Draw(Op):
@@ -130,7 +125,7 @@ class Refusal:
 
 
 class Sampler:
-    """Draws by rejection where that is affordable, and otherwise from a long NUTS run.
+    """Draws by rejection where that is affordable, and otherwise from a Markov chain.
 
     ``base`` has no random parameters. ``propose`` says whether it can be drawn from, and
     ``restrict`` turns it into the restricted variable that NUTS samples.
@@ -190,24 +185,6 @@ class _Rejection:
         return np.stack([np.concatenate(kept)[:count] for kept in by_member], axis=1)
 
 
-def _nuts_pool(sampler: Sampler, base: Any) -> np.ndarray:
-    """Return the draws of one NUTS run on the restricted base, one in each row."""
-    with pm.Model(model=None) as model:
-        model.register_rv(sampler.restrict(base), "x")
-        free_size = model.initial_point()["x_constrained__"].size
-        pool_size = max(_SMALLEST_POOL, min(_LARGEST_POOL, _POOL_NUMBERS // free_size))
-        draws = pool_size // _CHAINS
-        idata = pm.sample(
-            draws,
-            chains=_CHAINS,
-            target_accept=_TARGET_ACCEPT,
-            random_seed=0,
-            quiet=True,
-            compute_convergence_checks=False,
-        )
-    return idata.posterior["x"].to_numpy().reshape(_CHAINS * draws, -1)
-
-
 @lru_cache(maxsize=_SAMPLERS_KEPT)
 def _prepared(sampler: Sampler, numbers: bytes) -> Callable[[int, np.random.Generator], np.ndarray]:
     """Choose and set up a way to draw, once for each value of the base's data."""
@@ -223,8 +200,7 @@ def _prepared(sampler: Sampler, numbers: bytes) -> Callable[[int, np.random.Gene
             "Prior draws from a set that is not convex need rejection sampling, and the base "
             "distribution almost never falls in this one."
         )
-    pool = _nuts_pool(sampler, base)
-    return lambda count, rng: pool[rng.choice(len(pool), count, replace=count > len(pool))]
+    return ChainDraws(sampler.restrict(base), listing(dict.fromkeys(rules.all_sources), 3))
 
 
 @double_precision()

@@ -100,6 +100,12 @@ def is_random(variable: Any) -> bool:
     return any(isinstance(v.type, RandomType) for v in ancestors([variable]))
 
 
+def is_known(variable: Any) -> bool:
+    """Say whether a graph has a value now: it reads only constants and data."""
+    inputs = graph_inputs([variable])
+    return not is_random(variable) and all(isinstance(v, Constant | SharedVariable) for v in inputs)
+
+
 def data_in(variable: Any) -> list:
     """Return the containers, such as `pm.Data` and the lengths of dims, that a graph reads."""
     shared = (v for v in graph_inputs([variable]) if isinstance(v, SharedVariable))
@@ -164,6 +170,11 @@ def shape_of(variable: Any) -> tuple:
         return tuple(variable.type.shape)
     shape = rewrite_graph(variable.shape, include=("ShapeOpt", "canonicalize"), clone=True)
     return tuple(shape[i] if n is None else n for i, n in enumerate(variable.type.shape))
+
+
+def lengths_of(variable: Any) -> tuple[int, ...]:
+    """Return the lengths of a variable's axes as numbers, at the current data."""
+    return tuple(n if isinstance(n, int) else int(*evaluate([n])) for n in shape_of(variable))
 
 
 def model_variables(variable: Any) -> list:

@@ -77,7 +77,7 @@ def _residual(Q: Any, w: Any, t: Any) -> Any:
 
 
 def _newton_matrix(Q: Any, t: Any) -> Any:
-    return jnp.diag(sigmoid(t)) + Q * sigmoid(-t)
+    return jnp.diag(sigmoid(t) + _JITTER) + Q * sigmoid(-t)
 
 
 def _newton(Q: Any, w: Any, t: Any, tolerance: Any) -> Any:

@@ -23,6 +23,7 @@ class Law:
     ndim_supp = 1
     transform: Any = None
     shown: int | None = None  # how many parameters a printed model shows
+    remark = ""  # what it shows in brackets after the name
 
     def logp(self, value: Any, *params: Any) -> Any:
         """Return the log density of each member of the batch."""
@@ -58,7 +59,7 @@ class LawRV(SymbolicRandomVariable):
     def __init__(self, *args: Any, law: Law, **kwargs: Any) -> None:
         self.law = law
         self.name = law.name
-        set_print_name(self, law.name)
+        set_print_name(self, law.name, law.remark)
         super().__init__(*args, **kwargs)
 
     # The inner graphs are all alike, so the law must tell these Ops apart.

@@ -12,6 +12,7 @@ from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
 
 from fatso_pm.compiling import KERNEL_VERSION
+from fatso_pm.distributions.frozen import frozen
 from fatso_pm.distributions.pytensor_private import numba_njit, register_cached_numba
 from fatso_pm.linalg import add_multiple
 from fatso_pm.transforms.projection import soft_projection
@@ -85,3 +86,12 @@ def project(G: Any, Q: Any, w: Any) -> tuple[Any, Any]:
     op = SoftProjection() if w.ndim == 1 else pt.blockwise.Blockwise(SoftProjection())
     push, log_det, *_ = op(G, Q, w)
     return push, log_det
+
+
+def push_inside(G: np.ndarray, w: Any, margin: Any) -> Any:
+    """Return the push of each unit row, as if every wall stood a tiny ``margin`` further in."""
+    op = SoftProjection() if w.ndim == 1 else pt.blockwise.Blockwise(SoftProjection())
+    push, _, _, diagonal, F, sign = op(G, G @ G.T, w)
+    # Moving the walls would empty a set without an interior, so follow the push's derivative.
+    slope = diagonal + sign[..., None] * (F.sum(-1, keepdims=True) * F).sum(-2)
+    return push + frozen(margin * slope)

@@ -3,6 +3,7 @@
 A release of PyMC may move any of them without notice, and then only this module has to follow.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -64,9 +65,15 @@ def print_name(op: Any) -> str:
     return text
 
 
-def set_print_name(op: Any, name: str) -> None:
+def set_print_name(op: Any, name: str, remark: str = "") -> None:
     """Set the name under which a printed model shows an Op, or every Op of a class."""
-    op._print_name = (name, rf"\operatorname{{{name}}}")
+    text, latex = name, rf"\operatorname{{{name}}}"
+    if remark:
+        # The remark holds the user's labels. PyMC aligns lines at "~", and LaTeX reads the others.
+        text += f"[{remark.replace('~', '-')}]"
+        plain = re.sub(r"[\\{}$%&#^~]", " ", remark).replace("_", r"\_")
+        latex += rf"[\text{{{plain}}}]"
+    op._print_name = (text, latex)
 
 
 def printed_as(name: str) -> Callable[[type], type]:

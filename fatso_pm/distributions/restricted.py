@@ -12,6 +12,7 @@ import pytensor.tensor as pt
 
 from fatso_pm.constraints.curved import Ball, Curved, Nonlinear, Semidefinite
 from fatso_pm.constraints.feasibility import deepest_point
+from fatso_pm.constraints.parser import shortened
 from fatso_pm.constraints.sets import TOLERANCE, ConstraintSet
 from fatso_pm.distributions.frozen import frozen
 from fatso_pm.distributions.graph import constant, dot, double_precision, vector_logp
@@ -19,6 +20,8 @@ from fatso_pm.distributions.laws import Law, LawRV
 from fatso_pm.distributions.transform import SetTransform
 
 INSIDE = "inside_the_set"  # find_map enforces the rules itself, and looks for this name
+SUPPORT = "the base distribution's support"  # the source of the rules that the user did not give
+_MOST_PRINTED = 200  # characters of rules in a printed model
 # Storing a point moves each entry by half a unit in its last place; sums move it by a few more.
 _ROUNDINGS = 4
 _LEAST_MAGNITUDE = 1e-3  # of a coefficient's unit: entries near zero still carry others' rounding
@@ -115,6 +118,8 @@ class Restricted(Law):
         self.transform = transform
         self.units = units
         self.resize = resize
+        given = (" ".join(text.split()) for text in rules.all_sources if text != SUPPORT)
+        self.remark = shortened("; ".join(dict.fromkeys(given)), _MOST_PRINTED)
 
     def variable(
         self,

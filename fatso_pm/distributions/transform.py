@@ -85,14 +85,11 @@ class _ConditionalMap:
         else:
             axes = constant(affine.axes)
             u = prior_sd * z + pt.dot(axes, (self.sd - prior_sd) * pt.dot(z, axes) + self.mean)
-        if affine.root.ndim == 2:
-            step = dot(affine.root, u)
-            _, root_log_det = affine.inverted_root
-        else:
-            step = constant(affine.root) * u
-            root_log_det = np.log(affine.root).sum()
+        step = dot(affine.root, u) if affine.root.ndim == 2 else constant(affine.root) * u
         uninformed = constant(len(affine.centre) - len(affine.precision))
-        log_det = pt.log(self.sd).sum() + uninformed * pt.log(prior_sd) + root_log_det
+        log_det = (
+            pt.log(self.sd).sum() + uninformed * pt.log(prior_sd) + constant(affine.root_log_det)
+        )
         return self.centre + step, log_det
 
     def undo(self, y: Any) -> Any:

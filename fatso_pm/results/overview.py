@@ -25,7 +25,7 @@ def overview(problem: Problem, other_priors: list[str]) -> str:
         prior += ", strength learned"
     title = f"Regression of {problem.response_name} on {problem.p} predictors"
     lines = [f"{title}, from {_rows(problem)}", family, prior]
-    rules = list(dict.fromkeys([*problem.rules.sources, *(r.label for r in problem.rules.curved)]))
+    rules = list(dict.fromkeys(problem.rules.all_sources))
     if len(rules) > SHOWN_RULES:
         rules[SHOWN_RULES:] = ["..."]
     if rules:

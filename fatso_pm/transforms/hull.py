@@ -170,7 +170,7 @@ def as_chain(columns: np.ndarray, rules: ConstraintSet) -> Chain | None:
     return None
 
 
-def _implied_equalities(A: sparse.csr_array, b: np.ndarray, equal: np.ndarray) -> np.ndarray:
+def implied_equalities(A: sparse.csr_array, b: np.ndarray, equal: np.ndarray) -> np.ndarray:
     """Mark the rows that no point of the set satisfies strictly, by one linear program.
 
     It maximises ``sum(slack)`` subject to ``A @ x + slack <= magnification * b`` and
@@ -263,7 +263,7 @@ def make_block(columns: np.ndarray, rules: ConstraintSet, units: np.ndarray) -> 
     own_units = rules.units
     stretch = units / own_units
     A, b = unit_rows(rules.A @ sparse.diags_array(own_units), rules.b)
-    equal = _implied_equalities(A, b, rules.equal)
+    equal = implied_equalities(A, b, rules.equal)
     A = A.toarray()
     origin, basis = _hull(A[equal], b[equal], stretch)
     origin, basis = origin * units, basis * units[:, None]

@@ -99,6 +99,11 @@ class Conditional:
         """The inverse of a ``root`` that is a matrix, and the log of its determinant."""
         return inverse_and_log_det(self.root)
 
+    @property
+    def root_log_det(self) -> float:
+        """The log of the determinant of ``root``, in any of its forms."""
+        return self.inverted_root[1] if self.root.ndim == 2 else float(np.log(self.root).sum())
+
     def through_root(self, u: np.ndarray) -> np.ndarray:
         """Return ``root @ u``, for a vector or for columns."""
         return self.root @ u if self.root.ndim == 2 else (self.root * u.T).T

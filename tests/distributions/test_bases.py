@@ -56,7 +56,7 @@ def test_every_kind_of_random_parameter_is_seen(name):
         b = fp.Constrained("b", normal(mu, 1), c.nonnegative(), shape=2)
         for base in (normal(mu, 1), pm.Mixture.dist([0.5, 0.5], [normal(mu, 1), normal()])):
             with pytest.raises(ValueError, match="joint=True"):
-                fp.Constrained("refused", base, "x0 + x1 >= 1", shape=2)
+                fp.Constrained("refused", base, ["x0 + x1 >= 1", "x0 >= x1"], shape=2)
     expected = stats.truncnorm(-0.7, np.inf, 0.7).logpdf([0.2, 1.5]).sum()
     assert log_density(model, b)(mu=0.7, b=[0.2, 1.5]) == pytest.approx(expected)
 
@@ -235,6 +235,7 @@ def test_constrained_as_a_base(joint):
         (lambda: pm.CustomDist.dist(logp=lambda x: -pt.abs(x)), dict(shape=(4, 2))),
     ],
 )
+@pytest.mark.filterwarnings("ignore:With joint=True")
 def test_a_batch_has_a_starting_point_without_being_drawn(base, options):
     with pm.Model(coords={"group": range(4), "k": ["x0", "x1"]}) as model:
         b = fp.Constrained("b", base(), "x0 >= x1 + 1", joint=True, **options)

@@ -76,9 +76,9 @@ def test_other_samplers(options):
             marks=pytest.mark.smoke,
             id="exact",
         ),
-        pytest.param(["sum"], id="chain"),
+        pytest.param(["sum"], id="conditioned"),
         pytest.param(
-            ["hidden", "hidden_twice", "point", "units"], marks=pytest.mark.slow, id="more chains"
+            ["hidden", "hidden_twice", "point", "units"], marks=pytest.mark.slow, id="chains"
         ),
     ],
 )
@@ -126,8 +126,9 @@ def test_a_cone_under_a_random_scale_draws_at_that_scale():
 
 
 def test_an_unknown_normaliser_is_refused():
-    with pm.Model(), pytest.raises(ValueError, match="joint=True"):
-        fp.Constrained("b", normal(pm.Normal("mu"), 1), "x0 + x1 >= 1", shape=2)
+    message = r"depends on 'mu'.*'x0 \+ x1 >= 1', 'x0 >= 0'.*fp.project.*joint=True"
+    with pm.Model(), pytest.raises(ValueError, match=message):
+        fp.Constrained("b", normal(pm.Normal("mu"), 1), ["x0 + x1 >= 1", "x0 >= 0"], shape=2)
 
 
 @pytest.mark.parametrize(
@@ -276,7 +277,7 @@ def test_logp_draws_and_printing():
         assert (pm.draw(b, random_seed=1) == pm.draw(b, random_seed=1)).all()
         pm.set_data({"mu": 50.0})
     assert pm.draw(b).shape == (4, 2) and pm.draw(b).min() > 40
-    assert "b ~ Constrained(Normal(" in model.str_repr()
+    assert "b ~ Constrained[a + 2*b >= 0](Normal(" in model.str_repr()
     with pytest.raises(ValueError, match="improper"):
         pm.draw(fp.Constrained.dist(flat(), "x0 >= 0", shape=1))
 
