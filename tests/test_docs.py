@@ -18,7 +18,8 @@ from fatso_pm.priors import Prior
 
 ROOT = Path(__file__).parents[1]
 SOURCES = [path for path in ROOT.glob("fatso_pm/**/*.py") if ">>>" in path.read_text("utf8")]
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+# tests/marketing runs the page on pymc-marketing, in that package's own environment.
+PAGES = [ROOT / "README.md", *(page for page in ROOT.glob("docs/*.md") if page.stem != "marketing")]
 plt.switch_backend("agg")
 
 
