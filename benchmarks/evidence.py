@@ -6,7 +6,7 @@ from pathlib import Path
 
 from threadpoolctl import threadpool_limits
 
-from benchmarks import calibration, inclusion, prediction, selection
+from benchmarks import calibration, inclusion, pooling, prediction, rule_warnings, selection
 from benchmarks.report import publish, table
 
 PAGE = "evidence.md"
@@ -37,7 +37,7 @@ def _select(folder: Path | None) -> None:
 
 def main() -> None:
     """Run the parts that the command line asks for."""
-    parts = ["calibration", "prediction", "select", "seeds"]
+    parts = ["calibration", "pooling", "warnings", "prediction", "select", "seeds"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="a folder with eyedata.csv and riboflavin.csv")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
@@ -48,6 +48,12 @@ def main() -> None:
             sound = calibration.EXPERIMENTS | inclusion.EXPERIMENTS
             rows = calibration.results(sound | calibration.FAULTS | inclusion.FAULTS, REPLICATIONS)
             publish(PAGE, "calibration", table(header, rows))
+        if "pooling" in arguments.only:
+            header = ["Experiment", "Worst quantity", "Adjusted p-value", "Divergences"]
+            publish(PAGE, "pooling", table(header, pooling.results(REPLICATIONS)))
+        if "warnings" in arguments.only:
+            header = ["Data", *rule_warnings.RULES, "A false sign"]
+            publish(PAGE, "warnings", table(header, rule_warnings.results(2 * REPLICATIONS)))
         if "prediction" in arguments.only:
             _prediction(arguments.data)
         if "select" in arguments.only:

@@ -244,6 +244,12 @@ class Problem:
         family = repr(self.family)
         return self.rules.subset([i for i, by in enumerate(self.rules.sources) if by == family])
 
+    @property
+    def user_rules(self) -> ConstraintSet:
+        """The other rules."""
+        family = repr(self.family)
+        return self.rules.subset([i for i, by in enumerate(self.rules.all_sources) if by != family])
+
     def at_corner(self, x: np.ndarray) -> np.ndarray:
         """Mark the coefficients whose size is zero, or that of whose group is."""
         if self.groups is None:

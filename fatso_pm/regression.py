@@ -16,7 +16,7 @@ import pandas as pd
 from fatso_pm import priors
 from fatso_pm.assembly import build_problem
 from fatso_pm.design import dataset
-from fatso_pm.errors import listing
+from fatso_pm.errors import RuleWarning, listing
 from fatso_pm.families import Family, gaussian
 from fatso_pm.families.names import as_family
 from fatso_pm.geometry.parameters import variance_rule
@@ -24,6 +24,7 @@ from fatso_pm.posterior.hyperpriors import Hyperpriors, check_given_priors
 from fatso_pm.problem import NewData, Problem
 from fatso_pm.results import Bootstrap, Fit, Path, Selection
 from fatso_pm.results.overview import overview
+from fatso_pm.solvers.contradiction import contradicted
 from fatso_pm.solvers.estimate import approximate_finder, signals
 from fatso_pm.solvers.misfit import misfit
 from fatso_pm.solvers.modes import ModeFinder, with_weights
@@ -329,8 +330,21 @@ class Regression:
         choice = Choice(mode, exact.prior, exact.tuning, exact.search)
         return choice.as_fit(exact.problem, approximate=True)
 
-    def _warn_of_misfit(self, fit: Fit | None) -> None:
-        """Warn the caller of a public method. Without a fit, start from no predictors."""
+    @cached_property
+    def _contradicted(self) -> list[str]:
+        return contradicted(self._problem)
+
+    def _warn_of_conflicts(self, fit: Fit | None) -> None:
+        """Warn the caller of a public method if the data contradict a rule or the family."""
+        if self._contradicted:
+            warnings.warn(
+                f"The data plainly contradict {listing(self._contradicted)}. The result obeys "
+                "the rules all the same, so it can mislead. Compare it with a fit without them, "
+                "or see bayes_factors().",
+                RuleWarning,
+                stacklevel=3,
+            )
+        # Without a fit, start from no predictors.
         x = np.zeros(self._problem.size) if fit is None else fit.optimum.x
         # A limit on the terms can leave effects in the residuals, as a given strength can.
         is_tuned = bool(fit and fit.search and fit.search.max_selected is None)
@@ -370,6 +384,11 @@ class Regression:
         ConvergenceError
             If the optimality conditions cannot be verified.
 
+        Warns
+        -----
+        RuleWarning
+            If the data plainly contradict a rule.
+
         Examples
         --------
         >>> reg = Regression.from_estimate([3, -2], np.eye(2), constraints="x1 >= 0")
@@ -378,7 +397,7 @@ class Regression:
         """
         is_exact = not approximate or self._problem.family.has_sigma
         fit = self._fit if is_exact else self._approximate_fit()
-        self._warn_of_misfit(fit)
+        self._warn_of_conflicts(fit)
         return fit
 
     def path(self, over: str = "k", values: Any = None, *, exact: bool | None = None) -> Path:
@@ -476,7 +495,7 @@ class Regression:
         choice = tune(ModeFinder(problem), settings)
         choice.mode.checked()
         fit = choice.as_fit(problem)
-        self._warn_of_misfit(fit)
+        self._warn_of_conflicts(fit)
         if max_selected is not None:
             warn_if_empty_by_default(fit, max_selected)
         return fit
@@ -627,6 +646,11 @@ class Regression:
         TypeError, ValueError
             If an argument is unknown or bad, and as `build_model` does.
 
+        Warns
+        -----
+        RuleWarning
+            If the data plainly contradict a rule.
+
         Examples
         --------
         >>> reg = Regression.from_estimate([0], [[1]], constraints="x0 >= 1", prior=priors.flat())
@@ -637,7 +661,7 @@ class Regression:
         from fatso_pm.posterior.sampling import sample
 
         idata = sample(self._posterior, draws=draws, **as_pm_sample)
-        self._warn_of_misfit(None)
+        self._warn_of_conflicts(None)
         return idata
 
     def select(
@@ -689,8 +713,51 @@ class Regression:
         from fatso_pm.posterior.selection.sampling import select
 
         found = select(self._hyperpriors, rate, draws, chains, random_seed, progressbar)
-        self._warn_of_misfit(None)
+        self._warn_of_conflicts(None)
         return found
+
+    def bayes_factors(self, random_seed: Any = None) -> pd.DataFrame:
+        """Return how much the data support each rule, and all of them together.
+
+        A rule's Bayes factor is its posterior probability over its prior probability, both in the
+        regression without inequalities. Equalities have no probability, and are conditioned on.
+
+        Parameters
+        ----------
+        random_seed : int or Generator, optional
+            What the chains draw with.
+
+        Returns
+        -------
+        DataFrame
+            A row for each rule, and a row "all". ``prior_mass`` and ``posterior_mass`` are the two
+            probabilities. ``bayes_factor`` weighs the rule against no rule, and is at most
+            ``1 / prior_mass``. ``against_complement`` weighs it against its being false. ``mcse``
+            is the Monte Carlo error of ``log(bayes_factor)``. For a rule with equalities,
+            ``contrast`` names the one furthest from holding, and ``contrast_lb`` and
+            ``contrast_ub`` are the 89% interval of its left side less its right, under no rules.
+
+        Raises
+        ------
+        ValueError
+            If there are no rules, one is not convex, a prior is improper, or the family is the
+            quantile's; and as `build_model` does.
+
+        Warns
+        -----
+        ConvergenceWarning
+            If an ``mcse`` is above 0.1, or many transitions diverged.
+
+        Examples
+        --------
+        >>> prior = priors.ridge(lam=1)
+        >>> reg = Regression.from_estimate([4, 0], np.eye(2), prior=prior, constraints="x0 >= x1")
+        >>> round(float(reg.bayes_factors(random_seed=0).loc["all", "bayes_factor"]))
+        2
+        """
+        from fatso_pm.posterior.evidence.factors import bayes_factors
+
+        return bayes_factors(self._hyperpriors, random_seed)
 
     def summary(
         self, idata: "DataTree", fit: Fit | None = None, **as_az_summary: Any

@@ -84,7 +84,12 @@ class Approximation:
     @property
     def can_interpolate(self) -> bool:
         """Whether there are coefficients enough to fit every row, so that sigma may come near 0."""
-        return self.problem.has_unknown_sigma and self.chart.dimension >= self._rows
+        return self.learns_sigma and self.chart.dimension >= self._rows
+
+    @property
+    def learns_sigma(self) -> bool:
+        """Whether sigma is unknown, and there are data. Bayes factors also sample without any."""
+        return self.problem.has_unknown_sigma and self.problem.n >= 1
 
     @cached_property
     def units(self) -> np.ndarray:
@@ -129,7 +134,7 @@ class Approximation:
     def _admissible_sigma(self, share: float) -> float:
         """Return the proposal, a share of ``sigma_unit``, if sigma is free; else its value."""
         if self.problem.has_unknown_sigma:
-            return share * self.sigma_unit
+            return (share if self.learns_sigma else FIRST_SIGMA) * self.sigma_unit
         return self.problem.sigma or 1.0
 
     def _admissible_scale(self, proposal: float, sigma: float) -> float:
@@ -184,7 +189,7 @@ class Approximation:
     def _rows(self) -> float:
         """The number of observations, less one for an intercept that is integrated out."""
         total = float(self.problem.response.weights.sum())
-        return total - 1 if self.size < self.problem.size else total
+        return total - 1 if self.size < self.problem.size and total >= 1 else total
 
     @cached_property
     def _stand_in_mean(self) -> np.ndarray:

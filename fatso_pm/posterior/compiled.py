@@ -63,7 +63,7 @@ def _sigma(posterior: Posterior, position: int) -> HalfNormal:
         typical=posterior.approximation.sigma,
         prior_scale=_prior_scale(posterior, "sigma", posterior.hyper.sigma_scale),
         floor=0.0,
-        step=(2 * posterior.problem.n) ** -0.5,  # the standard error of log sigma
+        step=min((2 * posterior.problem.n) ** -0.5, 1.0),  # the standard error of log sigma
     )
 
 
@@ -283,6 +283,26 @@ def model_variables(posterior: Posterior, draw: Draw) -> dict[str, Any]:
     if problem.prior.learned:
         variables["strength"] = draw.scale
     return variables
+
+
+def all_coefficients(posterior: Posterior, draw: Draw) -> np.ndarray:
+    """Return the slopes and any intercept, on the last axis."""
+    if not posterior.separate_intercept:
+        return draw.b
+    return np.concatenate([draw.b, model_variables(posterior, draw)[INTERCEPT][..., None]], -1)
+
+
+def constant_log_jacobian(posterior: Posterior, density: Density) -> float:
+    """Return what the compiled density leaves out that differs from one placement to another."""
+    placement = posterior.approximation.placement
+    assert isinstance(placement.affine, Conditional)
+    total = placement.chart.log_volume + placement.affine.root_log_det
+    for parameter in (density.sigma, density.scale):
+        if parameter.position != NOT_FREE:
+            total += np.log(parameter.slope)
+    if density.intercept.position != NOT_FREE:
+        total += np.log(density.intercept.sd)
+    return float(total)
 
 
 def _posterior_group(posterior: Posterior, raw: Any, draw: Draw) -> xr.Dataset:

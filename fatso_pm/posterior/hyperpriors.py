@@ -15,6 +15,13 @@ from fatso_pm.tuning.search import find_mode
 
 ONE_OBSERVATION = 1.001  # weights that were scaled to sum to 1, with room for their rounding
 REACH = 2.0  # the usual prior serves a pilot whose strength is within this many of its scales
+_DEFAULTS = (
+    "sigma_scale",
+    "strength_floor",
+    "strength_scale",
+    "intercept_location",
+    "coefficient_scales",
+)
 
 
 def unknown_parameters(problem: Problem) -> list[str]:
@@ -65,6 +72,14 @@ class Hyperpriors:
 
     problem: Problem
     given: dict[str, Any]
+
+    def carried_to(self, problem: Problem, pilot: np.ndarray | None) -> "Hyperpriors":
+        """Return these very priors for other rules or data. The pilot only guides the sampler."""
+        wanted = {*problem.labels, *unknown_parameters(problem)}
+        other = Hyperpriors(problem, {k: dist for k, dist in self.given.items() if k in wanted})
+        # Fill the cached properties, which would otherwise be scaled to the other problem.
+        other.__dict__.update({name: getattr(self, name) for name in _DEFAULTS}, pilot=pilot)
+        return other
 
     def require_observations(self) -> None:
         """Refuse weights that were meant as shares, and leave next to no data."""

@@ -141,7 +141,7 @@ def _hyperparameters(posterior: Posterior) -> _Hyperparameters:
     problem, hyper, typical = posterior.problem, posterior.hyper, posterior.approximation
     of_family = _family_parameter(posterior)
     scale, scale_ratio, precision_ratio = constant(typical.scale), 1.0, 1.0
-    if problem.has_unknown_sigma:
+    if typical.learns_sigma:
         precision_ratio = (constant(typical.sigma) / of_family) ** 2
     if problem.prior.learned:
         scale = _half_normal(posterior, "strength", hyper.strength_scale, hyper.strength_floor)

@@ -85,10 +85,13 @@ def log_density(model: Any, theta: np.ndarray, d_theta: np.ndarray) -> tuple[flo
     if model.tied_scale.follows_sigma:
         log_scale_ratio, scale_in_sigma = tied_scale(model.tied_scale, of_sigma.log_ratio)
     scale_ratio = math.exp(log_scale_ratio)
-    precision_ratio = math.exp(-2 * of_sigma.log_ratio)
+    # Where data hold the coefficients, the coordinates narrow with sigma. A prior has no data.
+    follows_noise = 1.0 if model.observed.n >= 1 else 0.0
+    log_noise_ratio = follows_noise * of_sigma.log_ratio
+    precision_ratio = math.exp(-2 * log_noise_ratio)
     sigma = model.sigma.typical * math.exp(of_sigma.log_ratio)
     scale = model.scale.typical * scale_ratio
-    level, of_intercept = intercept(model.intercept, theta, of_sigma.log_ratio)
+    level, of_intercept = intercept(model.intercept, theta, log_noise_ratio)
     logp = of_sigma.log_density + of_scale.log_density + of_intercept
 
     # The coefficients. Each wall moves y in place, and each step adds its log Jacobian.
@@ -132,8 +135,9 @@ def log_density(model: Any, theta: np.ndarray, d_theta: np.ndarray) -> tuple[flo
 
     # Back to the coordinates of the intercept, the scale and sigma.
     d_log_scale += scale_by_whitening
-    d_log_sigma += sigma_by_whitening + scale_in_sigma * d_log_scale
-    d_log_sigma += intercept_gradient(model.intercept, level, of_sigma.log_ratio, d_level, d_theta)
+    by_intercept = intercept_gradient(model.intercept, level, log_noise_ratio, d_level, d_theta)
+    d_log_sigma += follows_noise * (sigma_by_whitening + by_intercept)
+    d_log_sigma += scale_in_sigma * d_log_scale
     half_normal_gradient(model.scale, of_scale, d_log_scale, d_theta)
     half_normal_gradient(model.sigma, of_sigma, d_log_sigma, d_theta)
     return logp, Draw(b, sigma, scale, level)

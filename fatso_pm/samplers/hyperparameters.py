@@ -27,6 +27,12 @@ class HalfNormal(NamedTuple):
     floor: float
     step: float
 
+    @property
+    def slope(self) -> float:
+        """The slope of ``a`` in `half_normal`, whose log that density leaves out."""
+        typical = (self.typical - self.floor) / self.prior_scale
+        return self.step * typical / -math.expm1(-typical)
+
 
 class Positive(NamedTuple):
     """The log of a parameter over its typical value, and its log prior with the Jacobian.

@@ -1,0 +1,1 @@
+"""Bayes factors for rules. See docs/mathematics.md, "The mass of a set"."""
