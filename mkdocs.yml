@@ -19,10 +19,13 @@ nav:
   - formulas.md
   - terms.md
   - constraints.md
+  - rule-evidence.md
   - choosing.md
   - families.md
   - own-models.md
+  - pooling.md
   - other-tools.md
+  - marketing.md
   - mathematics.md
   - evidence.md
   - benchmarks.md
