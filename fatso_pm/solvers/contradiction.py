@@ -22,6 +22,8 @@ MOST_COEFFICIENTS = MAX_CURVED
 MOST_WORK = 2 * 10**9  # rows times coefficients squared; beyond it, a share of the rows is tested
 # The chi-squared law needs this many observations for each coefficient, unless the model is linear.
 AMPLE_ROWS = 5
+# Least squares cannot run off, and may have coefficients of thousands of standard errors.
+FAINT_RIDGE = 1e-8
 PATIENCE = 3  # rules are tried from the most broken, until this many have passed
 
 
@@ -38,7 +40,7 @@ class _Tests:
     """Compares the fit under some rules with the ``free`` one, which has none."""
 
     def __init__(self, problem: Problem) -> None:
-        self.free = closest_fit(problem)
+        self.free = closest_fit(problem, FAINT_RIDGE if problem.family.has_sigma else WEAK_RIDGE)
         self.problem = self.free.problem
         self.point = problem.point
         self.residual_df = math.inf
@@ -65,7 +67,7 @@ class _Tests:
         """Return twice the log likelihood ratio, or its sandwich form where that is smaller."""
         problem, response, free = self.problem, self.problem.response, self.free
         # The weak ridge may be to blame for this much, where the data have no noise.
-        rise = 2 * (fit.loss - free.loss - WEAK_RIDGE * fit.penalty)
+        rise = 2 * (fit.loss - free.loss - free.k * fit.penalty)
         if rise <= 0:
             return 0.0
         slopes, _ = problem.family.derivatives(free.eta, response)
@@ -85,7 +87,7 @@ class _Tests:
     def p_value(self, rules: ConstraintSet) -> float:
         """Return a bound on the p-value that holds for every truth in the set (Perlman's)."""
         within = replace(self.problem, rules=rules & self.problem.rules, point=self.point)
-        statistic = self._statistic(ModeFinder(within).solve(WEAK_RIDGE))
+        statistic = self._statistic(ModeFinder(within).solve(self.free.k))
         if not statistic:
             return 1.0
         columns = int(rules.involved.sum())

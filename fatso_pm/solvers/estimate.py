@@ -17,11 +17,11 @@ LOG_STEP = 1e-3
 WEAK_RIDGE = 1e-3
 
 
-def closest_fit(problem: Problem) -> Mode:
+def closest_fit(problem: Problem, k: float = WEAK_RIDGE) -> Mode:
     """Return nearly the unpenalised, unrestricted estimate, in a form that always exists."""
     every_slope = np.arange(problem.size) < problem.p
     plain = replace(problem.unrestricted(ridge()), unit_length=1.0, penalised=every_slope)
-    return ModeFinder(plain).solve(WEAK_RIDGE)
+    return ModeFinder(plain).solve(k)
 
 
 def _sandwich(problem: Problem) -> Sandwich | None:

@@ -47,6 +47,10 @@ def test_the_threshold_is_that_of_a_z_test(rule, tails):
         assert named(fp.Regression.from_estimate(coef, cov, constraints=rule)) == expected
 
 
+def test_a_huge_coefficient_hides_no_conflict():
+    assert named(fp.Regression.from_estimate([3000, -4], np.eye(2), constraints="x1 >= 0"))
+
+
 def test_one_broken_row_is_not_drowned_by_many():
     coef = np.r_[-5.5, np.ones(99)]
     assert named(fp.Regression.from_estimate(coef, np.eye(100), constraints=c.nonnegative()))
