@@ -164,6 +164,18 @@ def test_priors_along_and_stored_samples(name):
         np.testing.assert_array_equal(draws(copy.deepcopy(other)), values)
 
 
+@pytest.mark.parametrize("keyword", ["upper", "equals"])
+def test_a_limit_may_be_a_prior(keyword):
+    budget = Prior("Normal", mu=np.array([1.0, 2, 3]), sigma=1e-3, dims="geo")
+    rule = c.total(**{keyword: budget})
+    options = dict(softness=0.01, dims=("channel", "geo"), along="channel")
+    factory = Factory(fp.project, pm.Normal.dist(9), rule, **options)
+    back = Factory.from_dict(through_json(factory.to_dict()))
+    np.testing.assert_allclose(draws(back, 9).sum(1), np.tile([1, 2, 3], (9, 1)), atol=0.01)
+    with pytest.raises(TypeError, match="only a Factory"):
+        fp.project(np.zeros(3), rule, softness=1)
+
+
 def test_a_priors_dims_are_matched_by_name():
     by_geo = xr.DataArray([1.0, 10, 100], dims="geo")
     hyper = Prior("Normal", mu=np.array([100.0, 200, 300]), sigma=1e-3, dims="channel")
@@ -227,3 +239,13 @@ def test_a_shape_that_would_leave_it_out_is_refused(rule):
         bambi_prior("y ~ bs(x, df=4)", "bs(x, df=4)", rule)
     joined = "bmb.transformations.c(x, mg)"
     assert (np.diff(bambi_prior(f"y ~ {joined}", joined, c.increasing())) >= 0).all()
+
+
+def test_other_codings_have_no_level_at_zero():
+    rising = c.increasing(["none", "low", "high"])
+    for term in ("S(dose)", "C(dose, Sum)"):
+        with pytest.raises(ValueError, match="another coding"):
+            bambi_prior(f"y ~ {term}", term, rising)
+    for term in ("T(dose, 'low')", "C(dose, Treatment('low'))"):
+        none, high = bambi_prior(f"y ~ {term}", term, rising).T
+        assert (none <= 0).all() and (high >= 0).all()

@@ -11,9 +11,10 @@ from fatso_pm.errors import floats, listing, unknown
 
 
 def is_tensor(value: Any) -> bool:
-    """Say whether a limit is part of a PyMC model, as `pm.Data` and random variables are."""
+    """Say whether a limit is part of a PyMC model, or is a ``Prior`` that will be."""
     # PyTensor's variables have an owner, and so has a Series with that label.
-    return hasattr(value, "owner") and not isinstance(value, pd.Series | pd.DataFrame)
+    is_variable = hasattr(value, "owner") or hasattr(value, "create_variable")
+    return is_variable and not isinstance(value, pd.Series | pd.DataFrame)
 
 
 def labelled(values: Any) -> Any:
@@ -30,9 +31,17 @@ def labelled(values: Any) -> Any:
 def _read_end(end: Any, open_end: float) -> Any:
     if is_tensor(end):
         return end
-    if hasattr(end, "create_variable"):
-        raise TypeError(f"A limit must be numbers or a variable of the model; got {end!r}.")
-    return labelled(open_end if end is None else end)
+    items = list(end.values()) if isinstance(end, Mapping) else end
+    if isinstance(items, list | tuple) and any(map(is_tensor, items)):
+        raise TypeError(
+            "A list or a dict of limits must hold numbers. Give a variable a rule of its own, as "
+            "in bounds('tv', upper=cap), or join the limits with pytensor.tensor.stack."
+        )
+    values = labelled(open_end if end is None else end)
+    if isinstance(values, pd.Series) and values.isna().any():
+        missing = listing(values.index[values.isna()])
+        raise ValueError(f"Bounds must be numbers that can be met; got NaN for {missing}.")
+    return values
 
 
 def read_ends(lower: Any, upper: Any) -> tuple[Any, Any]:

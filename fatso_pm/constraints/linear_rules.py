@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from fatso_pm.constraints.limits import by_row, read_ends
+from fatso_pm.constraints.limits import by_row, is_tensor, read_ends
 from fatso_pm.constraints.rules import (
     Rule,
     _bounds,
@@ -264,6 +264,8 @@ def linear(A: Any, lower: Any = -np.inf, upper: Any = np.inf, of: Any = None) ->
     >>> reg.find_map().coef.round(3).tolist()
     [2.0, 1.0]
     """
+    if is_tensor(A):
+        raise ValueError("A must be a matrix of fixed numbers. Only limits may be data or random.")
     ends = by_row(A, *read_ends(lower, upper))
     if isinstance(A, pd.Series):
         A = A.to_frame().T

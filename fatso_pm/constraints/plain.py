@@ -54,6 +54,8 @@ def to_plain(value: Any) -> Any:
         return {"sparse": parts, "shape": to_plain(value.shape)}
     if isinstance(value, pd.Timestamp):
         return {"time": value.isoformat()}
+    if hasattr(value, "create_variable"):
+        return {"factory": value.to_dict()}
     raise TypeError(f"{value!r} is not made of plain numbers and labels.")
 
 
@@ -63,6 +65,10 @@ def from_plain(plain: Any) -> Any:
         return [from_plain(item) for item in plain]
     if not isinstance(plain, dict):
         return plain
+    if "factory" in plain:
+        from pymc_extras.deserialize import deserialize  # only its users have factories to read
+
+        return deserialize(plain["factory"])
     match {key: from_plain(value) for key, value in plain.items()}:
         case {"float": text}:
             return float(text)

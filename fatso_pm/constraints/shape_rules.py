@@ -187,8 +187,8 @@ def convex(of: Any = None, at: Any = None) -> Rule:
         intercept.
     at : array_like, dict or Series, optional
         Increasing positions, one for each coefficient; a dict or a Series goes by its labels. The
-        default is a factor's levels or a dim's coords if those are numbers, and otherwise even
-        spacing. A B-spline has positions of its own, and takes none.
+        default is a factor's levels if those are numbers, a dim's coords if they are numbers or
+        dates, and otherwise even spacing. A B-spline has positions of its own, and takes none.
 
     Returns
     -------
@@ -232,8 +232,8 @@ def concave(of: Any = None, at: Any = None) -> Rule:
         intercept.
     at : array_like, dict or Series, optional
         Increasing positions, one for each coefficient; a dict or a Series goes by its labels. The
-        default is a factor's levels or a dim's coords if those are numbers, and otherwise even
-        spacing. A B-spline has positions of its own, and takes none.
+        default is a factor's levels if those are numbers, a dim's coords if they are numbers or
+        dates, and otherwise even spacing. A B-spline has positions of its own, and takes none.
 
     Returns
     -------

@@ -1,10 +1,9 @@
 """Checks of the arguments that `FATSO`, `Constrained` and `project` share: axes and labels."""
 
 from collections.abc import Sequence
-from numbers import Real
 from typing import Any
 
-import numpy as np
+import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 from pytensor.xtensor.type import XTensorVariable
@@ -39,6 +38,15 @@ def check_last_axis(kwargs: dict[str, Any]) -> list | None:
     return None if labels is None else list(labels)
 
 
+def dims_in_model(variable: Any) -> tuple:
+    """Return the dims of a variable of the current model, if it has one for every axis."""
+    model = pm.Model.get_context(error_if_none=False)
+    if model is None or model.named_vars.get(variable.name) is not variable:
+        return ()
+    dims = tuple(model.named_vars_to_dims.get(variable.name, ()))
+    return () if None in dims else dims
+
+
 def listed_names(names: Any) -> list[str] | None:
     """Return the coefficients' labels as text, in their order."""
     if isinstance(names, str | set | frozenset):
@@ -49,12 +57,15 @@ def listed_names(names: Any) -> list[str] | None:
 
 
 def labels_for(p: int, names: list[str] | None, coords: Any) -> Labels:
-    """Return what rules may call p coefficients. Coords that are numbers are also positions."""
+    """Return what rules may call p coefficients. Numbers and dates are also positions."""
     names = names or listed_names(coords) or [f"x{j}" for j in range(p)]
     require_unique("names", names)
-    if coords is None or not all(isinstance(v, Real) and not isinstance(v, bool) for v in coords):
-        return Labels(names)
-    return Labels(names, coords=np.array(coords, dtype=float))
+    index = pd.Index([] if coords is None else coords)
+    if index.inferred_type in ("date", "datetime", "datetime64"):
+        dates = pd.to_datetime(index)
+        return Labels(names, coords=(dates - dates[0]).total_seconds().to_numpy())
+    is_numeric = index.dtype.kind in "iuf"
+    return Labels(names, coords=index.to_numpy(float) if is_numeric else None)
 
 
 def check_names(names: list[str] | None, coords: list | None) -> None:

@@ -365,7 +365,7 @@ class Constrained(Continuous):
         names : list of str, optional
             The coefficients' labels; by default the ``coords``, or ``x0, x1, ...``.
         coords : list, optional
-            What a dim's coords are to a named variable. Numbers are the positions of a curvature.
+            What a dim's coords are to a named variable. Numbers or dates place a curvature.
         joint : bool, default False
             Whether to restrict the joint law of the coefficients and of random parameters in
             ``dist``, where its mass in the set is unknown.

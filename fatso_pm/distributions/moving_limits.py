@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
-from pytensor.xtensor.type import XTensorVariable
+from pytensor.xtensor.type import XTensorVariable, as_xtensor
 from scipy import sparse
 
 from fatso_pm.constraints.feasibility import require_point
@@ -14,7 +14,7 @@ from fatso_pm.constraints.labels import Labels, Selection
 from fatso_pm.constraints.limits import by_label, is_tensor, read_ends
 from fatso_pm.constraints.rules import Rule, _bounds, _linear, _total, compile_rules, flatten
 from fatso_pm.constraints.sets import ConstraintSet
-from fatso_pm.distributions.arguments import along_dims
+from fatso_pm.distributions.arguments import along_dims, dims_in_model
 from fatso_pm.distributions.graph import constant, evaluate, is_known, lengths_of
 from fatso_pm.errors import listing
 
@@ -48,55 +48,97 @@ class MovingRule(NamedTuple):
         return self.lower is self.upper
 
 
+def _batch_coords(index: pd.Index, axes: Axes) -> set[tuple]:
+    """Return the coords of the axis before the last; if it has no name, all that it might have."""
+    model = pm.Model.get_context(error_if_none=False)
+    coords = {} if model is None or not axes.batch else model.coords
+    if own := coords and coords.get(axes.dims[-2]):
+        return {own}
+    return {labels for labels in coords.values() if labels and set(labels) & set(index)}
+
+
 def _in_batch_order(text: str, table: Any, axes: Axes) -> Any:
     """Put the rows of a Series or a frame in the order of the coords that they are labelled by."""
-    model = pm.Model.get_context(error_if_none=False)
-    coords = {} if model is None else model.coords
-    dim = axes.dims[-2] if axes.batch else None
-    if dim is not None and coords.get(dim) is not None:
-        candidates = {coords[dim]}
-    else:
-        candidates = {c for c in coords.values() if c and set(c) & set(table.index)}
-    matching = [c for c in candidates if set(c) <= set(table.index)]
+    candidates = _batch_coords(table.index, axes)
+    matching = [labels for labels in candidates if set(labels) <= set(table.index)]
     if len(matching) == 1 and table.index.is_unique:
         return table.loc[list(matching[0])]
     if not candidates or table.index.equals(pd.RangeIndex(len(table))):
         return table  # there is nothing to align it with, or it has only pandas' own numbering
+    wanted = " or ".join(f"[{listing(labels)}]" for labels in candidates)
     raise ValueError(
-        f"{text} has limits for {listing(table.index)}, which do not match the coords of the axis "
-        "before the last. Name every axis in dims, and give one limit for each of its coords."
+        f"{text} has limits for {listing(table.index)}, which do not match the coords {wanted}. "
+        "It needs one for each entry of the axis before the last, which dims may name."
     )
 
 
-def _by_dims(text: str, limit: XTensorVariable, axes: Axes) -> Any:
-    """Give a `pymc.dims` variable the tensor's axes."""
+def _with_model_dims(text: str, limit: Any, rows: int, axes: Axes) -> Any:
+    """Attach the dims that the model has for a variable, where they say which axes it is on."""
+    own = dims_in_model(limit)
+    if own and set(own) <= set(axes.dims):
+        return as_xtensor(limit, dims=own)
+    # Other dims are the rows' or an unnamed batch's, and then the lengths must tell which.
+    if not own or axes.dims[-1] in (None, *own) or None not in axes.dims:
+        return limit
+    if lengths_of(limit) != axes.batch:
+        return limit
+    if rows > 1 and rows == axes.batch[-1]:
+        raise ValueError(
+            f"A limit of {text} has the dims {own}, whose length fits both the rule's rows and "
+            "the batch. Name every axis of x in dims."
+        )
+    return limit[..., None]
+
+
+def _by_dims(text: str, limit: XTensorVariable, rows: sparse.csr_array, axes: Axes) -> Any:
+    """Give a `pymc.dims` variable the tensor's axes, with the rule's rows on the last."""
     if stray := [dim for dim in limit.dims if dim not in axes.dims]:
         raise ValueError(
             f"A limit of {text} has the dims {listing(stray)}. Name every axis of x in dims, or "
             "pass the limit's .values to match axes by position."
         )
-    return along_dims(limit, axes.dims)
+    tensor = along_dims(limit, axes.dims)
+    if axes.dims[-1] not in limit.dims:
+        return tensor
+    if (np.diff(rows.indptr) != 1).any():
+        raise ValueError(
+            f"{text} joins coefficients, so its limit cannot vary by {axes.dims[-1]!r}."
+        )
+    return tensor[..., rows.indices]
 
 
 def _unlabelled(text: str, limit: Any, chosen: Selection, unlisted: Any, axes: Axes) -> Any:
     """Return a limit as an array or a plain tensor, with any labels followed."""
+    if hasattr(limit, "create_variable"):
+        raise TypeError(f"A limit of {text} is a Prior, which only a Factory can add to a model.")
+    if isinstance(limit, pt.TensorVariable):
+        limit = _with_model_dims(text, limit, len(chosen), axes)
     if isinstance(limit, XTensorVariable):
-        return _by_dims(text, limit, axes)
+        return _by_dims(text, limit, chosen.matrix, axes)
     if isinstance(limit, pd.DataFrame):
         rows = _in_batch_order(text, limit, axes).iterrows()
         return np.array([by_label(text, row, chosen, unlisted) for _, row in rows])
     if not isinstance(limit, pd.Series):
         return limit
-    if len(chosen) == 1 and len(limit) > 1:
-        return _in_batch_order(text, limit, axes).to_numpy()
+    if (len(chosen) == 1 and len(limit) > 1) or _is_by_batch(limit, chosen, axes):
+        return _in_batch_order(text, limit, axes).to_numpy()[:, None]
     return by_label(text, limit, chosen, unlisted)
 
 
-def _shaped(text: str, limit: Any, rows: int, axes: Axes) -> Any:
+def _is_by_batch(limit: Any, chosen: Selection, axes: Axes) -> bool:
+    """Say whether a limit is labelled by members of the batch, and not by coefficients."""
+    if not isinstance(limit, pd.Series) or isinstance(limit.index, pd.RangeIndex):
+        return False
+    if any(chosen.named(label) is not None for label in limit.index):
+        return False
+    return any(set(labels) & set(limit.index) for labels in _batch_coords(limit.index, axes))
+
+
+def _shaped(text: str, limit: Any, rows: int, axes: Axes, has_rows: bool) -> Any:
     """Return a limit with the rows on its last axis. That of a single row need not have one."""
     tensor = limit.astype("float64") if is_tensor(limit) else constant(limit)
     given = lengths_of(tensor)
-    if not given or (rows == 1 and len(given) <= len(axes.batch)):
+    if not given or (rows == 1 and len(given) <= len(axes.batch) and not has_rows):
         tensor = tensor[..., None]
     own, wanted = (*given, 1)[: tensor.ndim], (*axes.batch, rows)
     pairs = zip(own[::-1], wanted[::-1], strict=False)
@@ -123,19 +165,22 @@ def _as_moving(rule: Rule, labels: Labels, axes: Axes) -> MovingRule | None:
     of, *others, lower, upper = rule.arguments
     rows = rule.build(labels, rule.text, of, *others, *read_ends(None, 0))
 
+    chosen = Selection(rows.A, [label.removesuffix(" <= 0") for label in rows.labels])
+
     def moves(limit: Any) -> bool:
-        return is_tensor(limit) or limit.ndim > 1 or (len(rows) == 1 and limit.size > 1)
+        if is_tensor(limit) or limit.ndim > 1 or _is_by_batch(limit, chosen, axes):
+            return True
+        return len(rows) == 1 and limit.size > 1
 
     if not moves(lower) and not moves(upper):
         return None
-    chosen = Selection(rows.A, [label.removesuffix(" <= 0") for label in rows.labels])
     limits: list = []
     for limit, open_end in ((lower, -np.inf), (upper, np.inf)):
         if not is_tensor(limit) and np.isinf(np.asarray(limit)).all():
             limits.append(None)
             continue
         plain = _unlabelled(rule.text, limit, chosen, open_end if of is None else None, axes)
-        limits.append(_shaped(rule.text, plain, len(rows), axes))
+        limits.append(_shaped(rule.text, plain, len(rows), axes, has_rows=plain is not limit))
     low, high = limits
     return MovingRule(
         rule.text, rows.A, chosen.labels, high if _are_equal(lower, upper) else low, high

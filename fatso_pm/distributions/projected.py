@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import pytensor
 import pytensor.tensor as pt
 from pytensor.xtensor.type import XTensorVariable, as_xtensor
@@ -15,12 +16,18 @@ from scipy import linalg, sparse
 from fatso_pm.constraints.feasibility import unit_rows
 from fatso_pm.constraints.limits import is_tensor
 from fatso_pm.constraints.sets import TOLERANCE, ConstraintSet
-from fatso_pm.distributions.arguments import check_last_axis, check_names, labels_for, listed_names
+from fatso_pm.distributions.arguments import (
+    check_last_axis,
+    check_names,
+    dims_in_model,
+    labels_for,
+    listed_names,
+)
 from fatso_pm.distributions.frozen import frozen
 from fatso_pm.distributions.graph import constant, dot, double_precision, lengths_of, put, take
 from fatso_pm.distributions.moving_limits import Axes, MovingRule, read_linear_rules
 from fatso_pm.distributions.projection import push_inside
-from fatso_pm.errors import number
+from fatso_pm.errors import listing, number
 from fatso_pm.transforms.facets import MAX_FACES, irredundant
 from fatso_pm.transforms.hull import (
     CONSTANT_ROW_TOLERANCE,
@@ -212,7 +219,13 @@ def _named_axes(x: Any, dims: Any) -> tuple[str | None, ...]:
             f"x needs a last axis for the coefficients, and an axis for each of dims={dims!r}; "
             f"it has {x.ndim} axes."
         )
-    return (None,) * (x.ndim - len(given)) + given
+    own = () if isinstance(x, XTensorVariable) else dims_in_model(x)
+    if own and own[len(own) - len(given) :] != given:
+        raise ValueError(
+            f"{x.name!r} has the dims {own}, which do not end in {given}. The rules are on the "
+            "last axis, so transpose it."
+        )
+    return own or (None,) * (x.ndim - len(given)) + given
 
 
 def project(x: Any, constraints: Any, *, softness: Any, dims: Any = None, names: Any = None) -> Any:
@@ -232,12 +245,13 @@ def project(x: Any, constraints: Any, *, softness: Any, dims: Any = None, names:
         Linear rules. The limits of `bounds`, `total` and `linear` may be ``pm.Data``, random
         variables, or arrays that differ across the batch. For a rule of one row, such as a total,
         their axes are those of the batch. Otherwise the last runs over the rule's rows. A Series,
-        a frame or a `pymc.dims` variable goes by its labels.
+        a frame or a variable with dims goes by its labels.
     softness : float or scalar tensor
         The distance within which a wall acts, in the units of ``x``. About a tenth to a third of
         the prior's sd suits most models. A smaller one is harder to sample.
     dims : str or tuple of str, optional
         The dim of the last axis, whose coords label the coefficients; or those of several axes.
+        By default they are those of ``x``, if the model has any for it.
     names : list of str, optional
         The coefficients' labels. By default they are the coords, or ``x0, x1, ...``.
 
@@ -275,12 +289,17 @@ def project(x: Any, constraints: Any, *, softness: Any, dims: Any = None, names:
         inside = project(plain, constraints, softness=softness, dims=order, names=names)
         return as_xtensor(inside, dims=order).transpose(*x.dims)
 
+    columns = x.T.index if isinstance(x, pd.DataFrame | pd.Series) else None
     x = pt.as_tensor(x if is_tensor(x) else np.asarray(x))
+    axis_dims = _named_axes(x, dims)
     if not x.dtype.startswith("float"):
         x = x.astype(pytensor.config.floatX)
-    axis_dims = _named_axes(x, dims)
     *batch, p = lengths_of(x)
-    coords = None if dims is None else check_last_axis({"dims": axis_dims, "shape": p})
+    coords = None if axis_dims[-1] is None else check_last_axis({"dims": axis_dims, "shape": p})
+    if columns is not None and not isinstance(columns, pd.RangeIndex):
+        if coords is not None and list(columns) != coords:
+            raise ValueError(f"x has the labels {listing(columns)}, and the dim {listing(coords)}.")
+        coords = list(columns)
     names = listed_names(names)
     if names is not None and len(names) != p:
         raise ValueError(f"names has {len(names)} labels, but the last axis of x has {p} entries.")

@@ -12,7 +12,13 @@ from fatso_pm.constraints.rules import Rule, _curvature, _tree, _umbrella, flatt
 from fatso_pm.constraints.sets import ConstraintSet
 from fatso_pm.errors import listing
 
+REFERENCE_NOTE = (
+    "In Bambi a factor's reference level has no coefficient. In a string write 0 for it, and in a "
+    "rule such as constraints.increasing list it among the levels."
+)
 _JOINED_COLUMNS = re.compile(r"([\w.]+\.)?c\(")
+# A plain column, C(g), C(g, levels=...), C(g, Treatment(...)) or T(g, ...).
+_TREATMENT_CODED = re.compile(r"[^()]+|C\([^,()]+(, (levels=|(contrast=)?Treatment).*)?\)|T\(.*\)")
 
 
 def _on_levels(labels: Labels, text: str, rule: Rule, levels: list[str]) -> ConstraintSet:
@@ -44,7 +50,14 @@ def _with_reference(rule: Rule, term: str, labels: list[str], is_factor: bool) -
         )
     listed = [str(item) for item in of] if isinstance(of, list) else []
     is_whole = set(labels) <= set(listed) and len(set(listed)) == len(listed) <= len(labels) + 1
-    return Rule(rule.text, _on_levels, (rule, listed)) if is_factor and is_whole else rule
+    if not is_factor or not is_whole:
+        return rule
+    if len(listed) > len(labels) and not all(map(_TREATMENT_CODED.fullmatch, term.split(":"))):
+        raise ValueError(
+            f"{rule.text} needs a factor whose reference level is 0, and {term!r} has another "
+            "coding. Use Bambi's default, or fp.Regression, which takes any."
+        )
+    return Rule(rule.text, _on_levels, (rule, listed))
 
 
 def for_term(constraints: Any, term: str, coords: Any, names: Any) -> Any:

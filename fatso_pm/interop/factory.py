@@ -12,6 +12,7 @@ import xarray as xr
 from pymc.distributions.shape_utils import change_dist_size
 
 from fatso_pm.constraints.plain import from_json, to_json
+from fatso_pm.constraints.rules import Rule, flatten
 from fatso_pm.distributions.constrained import Constrained
 from fatso_pm.distributions.fatso import FATSO, UnsizedFATSO
 from fatso_pm.distributions.projected import project
@@ -40,7 +41,8 @@ class Factory:
         `fatso_pm.FATSO`, `fatso_pm.Constrained` or `fatso_pm.project`.
     *args
         For the last two, the base and the rules. The base is a ``.dist()``, a ``Prior`` or a
-        factory of FATSO. Under `project` it becomes the variable ``<name>_free``.
+        factory of FATSO. Under `project` it becomes the variable ``<name>_free``, and a rule's
+        limit may be a ``Prior`` too.
     dims : str or tuple of str, optional
         The variable's dims; by default those of the base. Bambi supplies its own, and so does
         pymc-marketing for its adstocks and saturations.
@@ -115,7 +117,14 @@ class Factory:
             )
         along = one_of("dim in along:", self.along or dims[-1], dims)
         order = (*(dim for dim in dims if dim != along), along)
-        variable = self._create(name, order, self.kwargs | kwargs, is_turned=order != dims)
+        try:
+            variable = self._create(name, order, self.kwargs | kwargs, is_turned=order != dims)
+        except ValueError as error:
+            if len(dims) > 1:
+                error.add_note(f"The rules of {name!r} are on {along!r}; along= chooses that dim.")
+            elif along == f"{name}_dim":
+                error.add_note(bambi.REFERENCE_NOTE)
+            raise
         return variable if order == dims else variable.transpose([order.index(d) for d in dims])
 
     def _create(self, name: str, dims: tuple, kwargs: dict[str, Any], is_turned: bool) -> Any:
@@ -136,6 +145,7 @@ class Factory:
         if self.distribution is Constrained:
             return Constrained(name, _as_dist(base, name, dims), rules, dims=dims, **kwargs)
         free = _as_variable(base, f"{name}_free", dims)
+        rules = [_with_limits(rule, f"{name}_limit_{i}") for i, rule in enumerate(flatten(rules))]
         return pm.Deterministic(name, project(free, rules, dims=dims, **kwargs), dims=dims)
 
     def create_variable(self, name: str, xdist: bool = False) -> Any:
@@ -248,6 +258,24 @@ def _require_named_axes(base: Any) -> None:
                 raise ValueError(
                     f"With along=, the base's {key} needs named dims: give it as a DataArray."
                 )
+
+
+def _with_limits(rule: Rule, name: str) -> Rule:
+    """Add a rule's limits that are factories to the model, and return the rule on the variables."""
+    if not any(hasattr(argument, "create_variable") for argument in rule.arguments):
+        return rule
+
+    def add(limit: Any, name: str) -> Any:
+        if not hasattr(limit, "create_variable"):
+            return limit
+        return pm.dims.as_xtensor(limit.create_variable(name), dims=_as_tuple(limit.dims))
+
+    *others, lower, upper = rule.arguments
+    if type(lower) is type(upper) and lower == upper:
+        ends = [add(upper, name)] * 2
+    else:
+        ends = [add(lower, f"{name}_lower"), add(upper, f"{name}_upper")]
+    return Rule(rule.text, rule.build, (*others, *ends))
 
 
 def _as_dist(base: Any, name: str, dims: tuple) -> Any:

@@ -35,8 +35,6 @@ def write(value: Any) -> Any:
     if isinstance(value, Named):
         plain = {key: write(parameter) for key, parameter in value.parameters.items()}
         return {"named": value.distribution, "parameters": plain}
-    if hasattr(value, "create_variable"):
-        return {"factory": value.to_dict()}
     if isinstance(value, xr.DataArray):
         return {"values": to_plain(value.to_numpy()), "dims": list(value.dims)}
     return to_plain(value)
@@ -49,10 +47,6 @@ def read(plain: Any, read_factory: Any) -> Any:
             return Named(name, {key: read(value, read_factory) for key, value in values.items()})
         case {"factory": data} if is_stored_factory(data):
             return read_factory(data)
-        case {"factory": data}:
-            from pymc_extras.deserialize import deserialize
-
-            return deserialize(data)
         case {"values": values, "dims": dims}:
             return xr.DataArray(from_plain(values), dims=dims)
     return from_plain(plain)

@@ -3,6 +3,7 @@
 import warnings
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pymc.dims as pmd
 import pytensor.tensor as pt
@@ -188,6 +189,14 @@ def test_numeric_coords_are_the_positions_of_a_curvature(doses):
         values = draw(variable, count)[:, np.argsort(doses)]
         assert (np.diff(np.diff(values) / [1, 9]) <= 0).all()
         assert (np.diff(values, 2) > 0).any()  # which even spacing would forbid
+
+
+def test_dates_are_positions_too():
+    days = pd.to_datetime(["2024-01-01", "2024-01-02", "2024-01-11"])
+    for coords in (days, days.to_numpy(), days.date):
+        with pm.Model(coords={"day": coords}):
+            b = fp.Constrained("b", normal(), c.concave(), dims="day")
+        assert abs(b.owner.op.law.rules.margins(np.array([0, 1, 10.0]))) < 1e-12
 
 
 def test_draws_from_a_chain_follow_the_seed_and_the_density():

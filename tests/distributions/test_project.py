@@ -148,6 +148,44 @@ def test_labelled_limits_go_by_their_labels():
         np.testing.assert_allclose(value(without_dims(beta)).sum(0), [1, 2, 3], atol=1e-6)
 
 
+def test_the_models_own_dims_are_followed_when_lengths_agree():
+    free, by_region = np.full((3, 3), 50.0), np.array([[1.0], [2], [3]]) + np.zeros(3)
+    with pm.Model(coords={"region": REGIONS, "channel": CHANNELS[:3]}):
+        cap = pm.Data("cap", [1.0, 2, 3], dims="region")
+        each = pm.Data("each", [1.0, 2, 3], dims="channel")
+        with pytest.raises(ValueError, match="fits both"):
+            fp.project(free, c.bounds(upper=cap), dims="channel", softness=0.01)
+        beta = fp.project(free, c.bounds([0, 1], upper=cap), dims="channel", softness=0.01)
+        np.testing.assert_allclose(value(beta)[:, :2], by_region[:, :2])
+        for dims, limit in [(BOTH, cap), ("channel", {"south": 3, "north": 1, "east": 2})]:
+            beta = fp.project(free, c.bounds(upper=limit), dims=dims, softness=0.01)
+            np.testing.assert_allclose(value(beta), by_region)
+            rule = c.bounds(["web", "radio", "tv"], upper=each)
+            beta = fp.project(free, rule, dims=dims, softness=0.01)
+            np.testing.assert_allclose(value(beta), by_region.T)
+            with pytest.raises(ValueError, match="cannot vary by 'channel'"):
+                fp.project(free, c.total(upper=each), dims=dims, softness=0.01)
+        named = pm.Data("named", free, dims=BOTH)
+        beta = fp.project(named, c.bounds("tv", upper=cap), softness=0.01)
+        np.testing.assert_allclose(value(beta)[:, 0], [1, 2, 3])
+        frame = pd.DataFrame(free, columns=["web", "radio", "tv"])
+        assert value(fp.project(frame, "tv <= 1", softness=0.01))[0].tolist() == [50, 50, 1]
+        for x, message in [(pm.Normal("z", dims=BOTH[::-1]), "transpose"), (frame, "the labels")]:
+            with pytest.raises(ValueError, match=message):
+                fp.project(x, "tv <= 1", dims="channel", softness=0.01)
+
+
+def test_variables_inside_containers_are_refused_by_name():
+    cap = pt.scalar()
+    for limit in ([cap, 2], {"tv": cap}):
+        with pytest.raises(TypeError, match="rule of its own"):
+            c.bounds(upper=limit)
+    with pytest.raises(ValueError, match="fixed numbers"):
+        c.linear(pt.matrix(), upper=1)
+    with pytest.raises(ValueError, match="NaN for 'east'"):
+        c.total(upper={"north": 1, "east": np.nan})
+
+
 @pytest.mark.parametrize(
     "rules, options, error, message",
     [

@@ -36,7 +36,9 @@ def test_the_manuals_model_fits_saves_loads_and_predicts(tmp_path, monkeypatch):
     assert not mmm.idata.sample_stats["diverging"].any()
     for draws in (mmm.idata.prior, mmm.idata.posterior):
         beta = draws["saturation_beta"]
-        assert (beta >= 0).all() and (beta.sum("channel") <= 1.5).all()
+        assert (beta >= 0).all() and (
+            beta.sum("channel") <= draws["saturation_beta_limit_2_upper"]
+        ).all()
         assert (beta.sel(channel="tv") >= beta.sel(channel="radio")).all()
         assert (draws["gamma_control"].sel(control="price") <= 0).all()
 

@@ -103,6 +103,7 @@ def test_every_exchangeable_prior_gives_an_order_the_same_mass(prior):
     assert abs(np.log(row["prior_mass"] * math.factorial(9))) < 0.1 and row["mcse"] < 0.05
 
 
+@pytest.mark.slow
 def test_a_bound_is_averaged_over_a_random_strength():
     X, y = simulate(40, 3)
     options = dict(constraints="x0 >= 6", standardize=False)
@@ -194,6 +195,7 @@ def test_integrals_agree_with_counting(name, monkeypatch):
     assert abs(together.inside - counted.log) < SIGMAS * np.hypot(together.error, counted.error)
 
 
+@pytest.mark.slow
 def test_the_prior_of_whole_terms_and_an_intercept_agrees_with_forward_draws():
     rules = [c.increasing("C(g)"), "x >= 0.1", "Intercept <= -5"]
     table = regression("gaussian", constraints=rules).bayes_factors(random_seed=0)

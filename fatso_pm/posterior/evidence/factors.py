@@ -11,6 +11,7 @@ from fatso_pm.constraints.curved import apply
 from fatso_pm.constraints.sets import ConstraintSet
 from fatso_pm.errors import ConvergenceWarning, count, listing
 from fatso_pm.posterior.evidence.masses import Mass, Masses, dimension_of, without_data
+from fatso_pm.posterior.evidence.runs import MOST_DIVERGENT
 from fatso_pm.posterior.hyperpriors import Hyperpriors
 from fatso_pm.posterior.shrinkage import as_density
 from fatso_pm.transforms.chart import require_chartable
@@ -18,7 +19,7 @@ from fatso_pm.tuning.parallel import one_thread
 
 COLUMNS = ["prior_mass", "posterior_mass", "bayes_factor", "against_complement", "mcse"]
 INTERVAL = (0.055, 0.945)  # ArviZ's default, which `Regression.summary` has too
-MOST_ERROR, MOST_DIVERGENT = 0.1, 0.01
+MOST_ERROR = 0.1
 
 
 def _check(hyper: Hyperpriors) -> None:

@@ -25,6 +25,8 @@ DRAWS, FEWER_DRAWS = 5000, 1500
 MANY_COEFFICIENTS, MANY_VALUES = 200, 10**5
 SEEDS = 2**32
 PRIOR_TARGET_ACCEPT = 0.85  # without data there is none of the funnels that call for more
+# A run in which more than this share of transitions diverge is made again, with smaller steps.
+MOST_DIVERGENT, CAREFUL_TARGET_ACCEPT = 0.01, 0.98
 
 
 def is_compiled(posterior: Posterior) -> bool:
@@ -61,10 +63,13 @@ class Run:
         usual = read_options(posterior, {})["nuts"]["target_accept"]
         target_accept = PRIOR_TARGET_ACCEPT if _is_prior(posterior) else usual
         sample = self._sample_with_pymc if by_pymc else self._sample_compiled
-        idata = sample(_draws(posterior), target_accept, int(rng.integers(SEEDS)))
-        if self.free.shape[:2] != (CHAINS, _draws(posterior)) or np.isnan(self.free).any():
-            raise KeyboardInterrupt  # which nutpie swallowed, to return what it had
-        self.divergent = float(idata["sample_stats"]["diverging"].mean())
+        for target in (target_accept, CAREFUL_TARGET_ACCEPT):
+            idata = sample(_draws(posterior), target, int(rng.integers(SEEDS)))
+            if self.free.shape[:2] != (CHAINS, _draws(posterior)) or np.isnan(self.free).any():
+                raise KeyboardInterrupt  # which nutpie swallowed, to return what it had
+            self.divergent = float(idata["sample_stats"]["diverging"].mean())
+            if self.divergent <= MOST_DIVERGENT:
+                break
 
     def _sample_compiled(self, draws: int, target_accept: float, seed: int) -> Any:
         posterior = self.posterior
