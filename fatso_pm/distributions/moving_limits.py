@@ -51,10 +51,11 @@ class MovingRule(NamedTuple):
 def _batch_coords(index: pd.Index, axes: Axes) -> set[tuple]:
     """Return the coords of the axis before the last; if it has no name, all that it might have."""
     model = pm.Model.get_context(error_if_none=False)
-    coords = {} if model is None or not axes.batch else model.coords
-    if own := coords and coords.get(axes.dims[-2]):
+    if model is None or not axes.batch:
+        return set()
+    if own := model.coords.get(axes.dims[-2]):
         return {own}
-    return {labels for labels in coords.values() if labels and set(labels) & set(index)}
+    return {labels for labels in model.coords.values() if labels and set(labels) & set(index)}
 
 
 def _in_batch_order(text: str, table: Any, axes: Axes) -> Any:
@@ -164,7 +165,6 @@ def _as_moving(rule: Rule, labels: Labels, axes: Axes) -> MovingRule | None:
         return None
     of, *others, lower, upper = rule.arguments
     rows = rule.build(labels, rule.text, of, *others, *read_ends(None, 0))
-
     chosen = Selection(rows.A, [label.removesuffix(" <= 0") for label in rows.labels])
 
     def moves(limit: Any) -> bool:

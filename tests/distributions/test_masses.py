@@ -199,6 +199,8 @@ def test_dates_are_positions_too():
         assert abs(b.owner.op.law.rules.margins(np.array([0, 1, 10.0]))) < 1e-12
 
 
+@pytest.mark.slow
+@pytest.mark.smoke
 def test_draws_from_a_chain_follow_the_seed_and_the_density():
     b = fp.Constrained.dist(pm.Logistic.dist(), c.total(equals=3), shape=(1000, 2))
     with warnings.catch_warnings(action="error", category=fp.ConvergenceWarning):

@@ -83,7 +83,7 @@ def test_the_map_depends_on_the_set_and_not_on_its_spelling():
 
 
 @pytest.mark.smoke
-@pytest.mark.parametrize("mode", ["NUMBA", "JAX"])
+@pytest.mark.parametrize("mode", [pytest.param("NUMBA", marks=pytest.mark.slow), "JAX"])
 def test_backends_keep_the_rules_and_the_gradient(mode):
     free, budget = pt.tensor(shape=(300, 6)), pt.tensor(shape=(300,))
     rules = [c.nonnegative(range(4)), "x0 >= x1", c.total(range(4), upper=budget)]

@@ -17,7 +17,6 @@ from fatso_pm.posterior.evidence.bridge import log_integral, log_mean
 from tests.kit.checks import SIGMAS
 from tests.kit.oracle import load, simulate
 
-pytestmark = pytest.mark.filterwarnings("ignore::fatso_pm.RuleWarning")
 UNIT_RIDGE = priors.ridge(lam=1)
 
 
@@ -94,6 +93,7 @@ def test_an_order_on_nine_coefficients(slope):
     [priors.fatso(), priors.lasso(k=2), priors.elastic_net(), priors.elastic_net(k=2)],
     ids=repr,
 )
+@pytest.mark.slow
 def test_every_exchangeable_prior_gives_an_order_the_same_mass(prior):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(100, 9))
@@ -165,10 +165,9 @@ def regression(name, **options):
     "name",
     [
         "gaussian",
-        "binomial",
         *(
             pytest.param(name, marks=pytest.mark.slow)
-            for name in ("poisson", "cox", "fused", "negative binomial")
+            for name in ("binomial", "poisson", "cox", "fused", "negative binomial")
         ),
     ],
 )
@@ -206,6 +205,7 @@ def test_the_prior_of_whole_terms_and_an_intercept_agrees_with_forward_draws():
     np.testing.assert_allclose(table["prior_mass"], counted, rtol=0.15)
 
 
+@pytest.mark.slow
 def test_the_esoph_data_refute_that_smoking_protects():
     rules = [c.decreasing("C(tob_level)"), c.increasing("C(alc_level)")]
     formula = "cases ~ C(age_level) + C(alc_level) + C(tob_level)"
@@ -217,6 +217,18 @@ def test_the_esoph_data_refute_that_smoking_protects():
 
 @pytest.mark.slow
 @pytest.mark.smoke
+def test_a_prior_that_only_pymc_has():
+    given = dict(unpenalized="x0", other_priors={"x0": pm.Logistic.dist(1, 2)})
+    row = estimate([-6, 0], "x0 >= 0", **given).loc["all"]
+    prior = stats.logistic(1, 2)
+    below, above = (
+        integrate.quad(lambda b: prior.pdf(b) * stats.norm.pdf(b, -6), *ends, epsabs=0)[0]
+        for ends in [(-20, 0), (0, 10)]
+    )
+    assert_row(row, prior.sf(0), above / (below + above))
+
+
+@pytest.mark.slow
 def test_convex_rules():
     disc = c.nonlinear(lambda b: (b**2).sum() - 0.01, ["x0", "x1", "x2"], convex=True)
     table = estimate([1, 2, 0, 0, 0], [disc, c.l1_ball(1, ["x3", "x4"])])

@@ -100,7 +100,8 @@ def test_many_small_coefficients_do_not_outvote_a_clear_curve():
 
 def test_an_unpenalised_quadratic_beside_more_columns_than_rows():
     X = np.c_[YEAR, YEAR**2, noise(200, 60)][:50]
-    draws = sample(arrays(X, CURVE["y"][:50], unpenalized=[0, 1]))["beta"][..., 1]
+    # With over 50 predictors the largest R-hat is noisy, and needs the default number of draws.
+    draws = sample(arrays(X, CURVE["y"][:50], unpenalized=[0, 1]), draws=None)["beta"][..., 1]
     assert float(draws.mean()) == pytest.approx(0.1, abs=0.02)
 
 
