@@ -15,6 +15,7 @@ plugins:
 nav:
   - index.md
   - regression.md
+  - reporting.md
   - selection.md
   - formulas.md
   - terms.md
@@ -22,6 +23,7 @@ nav:
   - rule-evidence.md
   - choosing.md
   - families.md
+  - any-likelihood.md
   - own-models.md
   - pooling.md
   - other-tools.md

@@ -1,6 +1,7 @@
 """Check a regression's arguments against its data, and assemble the `Problem`."""
 
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from fatso_pm.constraints.rules import compile_rules
 from fatso_pm.constraints.sets import ConstraintSet
 from fatso_pm.design.dataset import Dataset, require_finite
 from fatso_pm.design.grouping import Grouping, named_groups
-from fatso_pm.errors import number
+from fatso_pm.errors import listing, number
 from fatso_pm.families.base import Family
 from fatso_pm.families.response import Response
 from fatso_pm.priors.base import Prior
@@ -106,6 +107,33 @@ def _check_arguments(prior: Prior, family: Family, sigma: Any, standardize: Any)
         raise ValueError(f"standardize must be True, False or 'norm'; got {standardize!r}.")
     if sigma is not None and not family.has_sigma:
         raise ValueError(f"sigma belongs to the Gaussian family; {family} has none.")
+
+
+def _constant_within_strata(problem: Problem) -> np.ndarray:
+    assert problem.response.stratum is not None
+    _, first, stratum = np.unique(problem.response.stratum, return_index=True, return_inverse=True)
+    X = problem.matrix.raw()
+    return np.asarray((X != X[first[stratum]]).sum(0) == 0)
+
+
+def require_information(problem: Problem) -> None:
+    """Refuse columns that the likelihood cannot see."""
+    # An empty cell cannot be left out of a formula, and the prior settles it.
+    checked = np.ones(problem.p, bool)
+    for term in problem.new_data.encoder.terms:
+        checked[term.columns] = not term.has_cells
+    if names := list(compress(problem.names, checked & problem.matrix.constant)):
+        raise ValueError(
+            f"Constant columns carry no information: {listing(names)}. Leave them out."
+        )
+    if problem.response.stratum is None:
+        return
+    if names := list(compress(problem.names, checked & _constant_within_strata(problem))):
+        raise ValueError(
+            f"{listing(names)}: constant within each stratum, whose baseline hazard takes up the "
+            "whole effect. Leave that out. For an effect of x that differs by the stratum s, "
+            "write x + x:C(s)."
+        )
 
 
 def build_problem(

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 OWN_MODEL = (
-    "For more, use fp.FATSO or fp.Constrained as the prior in a model of your own: see "
-    "'Your own PyMC model' in the manual."
+    "For more, call reg.linear_predictor() in a PyMC model of your own, and add the rest there: "
+    "see 'Any likelihood, and random effects' in the manual."
 )
 
 

@@ -52,7 +52,8 @@ def canonical_ranks(problem: Problem, sample: Sample, *more: np.ndarray) -> np.n
     """
     response, matrix = sample.response, problem.matrix
     ranks = np.zeros(len(sample.rows), int)
-    for values in (response.status, response.y, response.offset, *more):
+    of_times = [values for values in (response.stratum, response.entry) if values is not None]
+    for values in (response.status, response.y, response.offset, *of_times, *more):
         ranks = _ranks(values, ranks)
     if ranks.max() + 1 == len(ranks):
         return ranks

@@ -5,13 +5,36 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from fatso_pm.errors import count, number, one_of
+from fatso_pm.errors import count, one_of
+from fatso_pm.problem import Problem
+from fatso_pm.regression import Regression
 from fatso_pm.results import Bootstrap, Fit, Path
 from fatso_pm.results.contours import draw_contours
-from fatso_pm.results.figures import coefficient_axis, draw_intervals
-from fatso_pm.results.naming import coefficient_draws
+from fatso_pm.results.effects import effect
+from fatso_pm.results.figures import coefficient_axis, draw_effect, draw_intervals, draw_survival
+from fatso_pm.results.naming import coefficient_draws, has_own_likelihood
+from fatso_pm.results.predictive import survival
+from fatso_pm.results.reporting import interval_probability, percent
+from fatso_pm.results.survival import Curves
 
-__all__ = ["plot_contours", "plot_frequencies", "plot_intervals", "plot_path", "plot_tuning"]
+__all__ = [
+    "plot_contours",
+    "plot_effect",
+    "plot_frequencies",
+    "plot_intervals",
+    "plot_path",
+    "plot_survival",
+    "plot_tuning",
+]
+
+MOST_CURVES = 10
+STEPS = np.linspace(0, 1, 500)  # the quantiles of the observed times at which a curve is drawn
+
+
+def _problem_of(reg: Any) -> Problem:
+    if not isinstance(reg, Regression):
+        raise TypeError(f"reg must be the Regression itself; got {type(reg).__name__}.")
+    return reg._problem
 
 
 def plot_path(path: Path, ax: Axes | None = None, *, standardized: bool = True) -> Axes:
@@ -61,7 +84,7 @@ def plot_intervals(
     idata: Any,
     ax: Axes | None = None,
     *,
-    prob: float = 0.89,
+    prob: float | None = None,
     standardized: bool = True,
     most: int = 30,
 ) -> Axes:
@@ -75,8 +98,8 @@ def plot_intervals(
         A result of `Regression.sample`.
     ax : matplotlib Axes, optional
         Where to draw; by default a new figure.
-    prob : float
-        The probability of each equal-tailed interval.
+    prob : float, optional
+        The probability of each equal-tailed interval. The default is ArviZ's, 0.89.
     standardized : bool
         Whether to show coefficients per standard deviation of their columns. Factors and splines
         stay in the user's units.
@@ -92,13 +115,99 @@ def plot_intervals(
     ValueError
         If ``idata`` has other predictors than the fit, or a number is out of range.
     """
-    problem, prob = fit.problem, number("prob", prob, 0, 1)
+    problem, prob = fit.problem, interval_probability(prob)
     draws = coefficient_draws(problem, idata)[..., : problem.p].reshape(-1, problem.p)
     importance = np.abs(problem.scaling.per_sd(draws.mean(0)))
     shown = np.sort(np.argsort(-importance)[: count("most", most, 1)])
     factors, label = coefficient_axis(problem, standardized)
     draws, mode = draws * factors, fit.coef * factors
     return draw_intervals(ax, draws[:, shown], mode.iloc[shown], prob, problem.p, label)
+
+
+def plot_effect(
+    reg: Regression,
+    idata: Any,
+    column: str,
+    ax: Axes | None = None,
+    *,
+    by: str | None = None,
+    values: Any = None,
+    prob: float | None = None,
+    data: Any = None,
+) -> Axes:
+    """Draw `Regression.effect`: a curve with its band, or for a factor points with intervals.
+
+    Parameters
+    ----------
+    reg : Regression
+        The regression.
+    idata, column, by, values, prob, data
+        As in `Regression.effect`.
+    ax : matplotlib Axes, optional
+        Where to draw; by default a new figure.
+
+    Returns
+    -------
+    matplotlib Axes
+
+    Raises
+    ------
+    TypeError
+        If ``reg`` is no `Regression`.
+    ValueError
+        As `Regression.effect` does.
+    """
+    problem = _problem_of(reg)
+    found = effect(problem, coefficient_draws(problem, idata), column, by, values, prob, data)
+    label = problem.family.mean_label(problem.response_name, problem.response)
+    if has_own_likelihood(problem, idata):
+        label = f"the formula's part of {label}"
+    return draw_effect(ax, *found, f"{label}\nwith {percent(prob)} intervals")
+
+
+def plot_survival(
+    reg: Regression,
+    idata: Any,
+    data: Any,
+    ax: Axes | None = None,
+    *,
+    times: Any = None,
+    prob: float | None = None,
+    offset: Any = None,
+    strata: Any = None,
+    random_seed: Any = 0,
+) -> Axes:
+    """Draw the mean of `Regression.survival` with its band, for each of a few rows.
+
+    Parameters
+    ----------
+    reg : Regression
+        A Cox model.
+    idata, data, times, offset, strata, random_seed
+        As in `Regression.survival`. The index of ``data`` names the curves.
+    ax : matplotlib Axes, optional
+        Where to draw; by default a new figure.
+    prob : float, optional
+        The probability of each time's equal-tailed interval. The default is ArviZ's, 0.89.
+
+    Returns
+    -------
+    matplotlib Axes
+
+    Raises
+    ------
+    ValueError
+        Beyond ten rows, and as `Regression.survival` does.
+    """
+    problem, prob = _problem_of(reg), interval_probability(prob)
+    curves = Curves(problem, data, times, offset, strata)
+    if len(curves.index) > MOST_CURVES:
+        raise ValueError(f"A plot has room for {MOST_CURVES} rows; data has {len(curves.index)}.")
+    if times is None:
+        curves.times = np.unique(np.quantile(curves.times, STEPS, method="lower"))
+    draws = survival(curves, idata, None, np.random.default_rng(random_seed)).to_numpy()
+    draws = draws.reshape(-1, *draws.shape[2:])
+    return draw_survival(ax, draws, curves.times, curves.index, prob, problem.response_name)
 
 
 def plot_frequencies(bootstrap: Bootstrap, ax: Axes | None = None, *, most: int = 30) -> Axes:

@@ -12,14 +12,14 @@ from scipy import sparse
 from fatso_pm.constraints.labels import INTERCEPT
 from fatso_pm.constraints.rules import ball
 from fatso_pm.constraints.sets import ConstraintSet
-from fatso_pm.design.dataset import require_finite
+from fatso_pm.design.dataset import is_frame, require_finite
 from fatso_pm.design.frames import as_frame, vector
 from fatso_pm.design.grouping import Grouping
 from fatso_pm.design.groups import Groups
 from fatso_pm.design.matrix import Matrix
 from fatso_pm.design.orthogonal import make_groups
 from fatso_pm.design.scaling import Scaling
-from fatso_pm.errors import listing
+from fatso_pm.errors import listing, one_of
 from fatso_pm.families.base import Family
 from fatso_pm.families.response import Response, finite
 from fatso_pm.penalty import Penalty
@@ -43,18 +43,26 @@ class NewData:
         require_finite(X, self.encoder.names)
         return X
 
+    def lacks(self, role: str, data: Any) -> bool:
+        """Say whether the model has a further column that these data do not."""
+        frame = as_frame(data) if is_frame(data) else None
+        return role in self.extras and (frame is None or self.extras[role] not in frame.columns)
+
+    def series(self, role: str, data: Any, value: Any, rows: int) -> pd.Series:
+        """Return a further column, from ``value`` or else from the data's own column."""
+        if value is None and self.lacks(role, data):
+            column = f"the column {self.extras[role]!r} or " if self.extras[role] else ""
+            keyword = role.split()[0]
+            raise ValueError(f"The model has {keyword}: new rows need {column}`{keyword}=`.")
+        frame = as_frame(data) if is_frame(data) else None
+        index = pd.RangeIndex(rows) if frame is None else frame.index
+        return vector(role, self.extras[role] if value is None else value, frame, index)
+
     def column(self, role: str, data: Any, value: Any, rows: int, default: float) -> np.ndarray:
-        """Return the offset or the trials, from ``value`` or else from the data's own column."""
+        """Return the offset or the trials. A model without any has the ``default``."""
         if value is None and role not in self.extras:
             return np.full(rows, default)
-        frame = as_frame(data) if hasattr(data, "columns") or isinstance(data, dict) else None
-        if value is None:
-            value = self.extras[role]
-            if frame is None or value not in frame.columns:
-                lacks = f"the column {value!r} or " if value else ""
-                raise ValueError(f"The model has {role}: new rows need {lacks}`{role}=`.")
-        index = pd.RangeIndex(rows) if frame is None else frame.index
-        return finite(role, vector(role, value, frame, index))
+        return finite(role, self.series(role, data, value, rows))
 
 
 def standardise(
@@ -280,9 +288,11 @@ class Problem:
             raise ValueError("Pass the data to predict at.")
         return self.matrix.raw(), self.response.offset
 
-    def mean(self, b: np.ndarray, data: Any, offset: Any) -> np.ndarray:
-        """Return the mean response at the rows of ``data``, or at the training rows."""
-        return self.mean_at(b, *self.rows_to_predict(data, offset))
+    def predict(self, b: np.ndarray, X: Any, offset: np.ndarray, kind: str) -> np.ndarray:
+        """Return the "mean" response at the rows of ``X``, or the same on the "link" scale."""
+        if one_of("kind", kind, ["mean", "link"]) == "link":
+            return self.linear_predictor(b, X, offset)
+        return self.mean_at(b, X, offset)
 
     def mean_at(self, b: np.ndarray, X: Any, offset: np.ndarray) -> np.ndarray:
         """Return the mean response at the rows of ``X``."""

@@ -3,18 +3,17 @@
 import sys
 import warnings
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from html import escape
-from itertools import compress
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
 
 from fatso_pm import priors
-from fatso_pm.assembly import build_problem
+from fatso_pm.assembly import build_problem, require_information
 from fatso_pm.design import dataset
 from fatso_pm.errors import RuleWarning, listing
 from fatso_pm.families import Family, gaussian
@@ -24,6 +23,7 @@ from fatso_pm.posterior.hyperpriors import Hyperpriors, check_given_priors
 from fatso_pm.problem import NewData, Problem
 from fatso_pm.results import Bootstrap, Fit, Path, Selection
 from fatso_pm.results.overview import overview
+from fatso_pm.results.survival import Curves
 from fatso_pm.solvers.contradiction import contradicted
 from fatso_pm.solvers.estimate import approximate_finder, signals
 from fatso_pm.solvers.misfit import misfit
@@ -38,7 +38,8 @@ from fatso_pm.tuning.small import warn_if_empty_by_default
 # PyMC takes seconds to import and a mode does not need it, so methods import it as they must.
 if TYPE_CHECKING:
     import pymc as pm
-    from xarray import DataTree
+    from pytensor.tensor import TensorVariable
+    from xarray import DataArray, DataTree
 
     from fatso_pm.posterior.plan import Posterior
 
@@ -264,19 +265,8 @@ class Regression:
         }
         self._problem = build_problem(data, NewData(data.encoder, columns), **arguments)
         self._other_priors = dict(other_priors or {})
-        self._check_columns(data)
+        require_information(self._problem)
         check_given_priors(self._problem, self._other_priors)
-
-    def _check_columns(self, data: dataset.Dataset) -> None:
-        constant = self._problem.matrix.constant.copy()
-        for term in data.terms:
-            if term.has_cells:
-                # An empty cell cannot be left out of a formula, and the prior settles it.
-                constant[term.columns] = False
-        if names := list(compress(self._problem.names, constant)):
-            raise ValueError(
-                f"Constant columns carry no information: {listing(names)}. Leave them out."
-            )
 
     def __getstate__(self) -> dict[str, Any]:
         return write_regression(self._problem, self._other_priors)
@@ -288,6 +278,11 @@ class Regression:
     def names(self) -> list[str]:
         """The labels of the predictors, as rules and results spell them."""
         return list(self._problem.names)
+
+    @property
+    def rows(self) -> np.ndarray:
+        """The positions in the data of the rows that are used: not dropped, and of some weight."""
+        return self._problem.row_numbers.copy()
 
     @property
     def prior(self) -> priors.Prior:
@@ -611,7 +606,7 @@ class Regression:
         Returns
         -------
         pymc.Model
-            A new one at each call.
+            A new one at each call. It is what `linear_predictor` adds, and the family's likelihood.
 
         Raises
         ------
@@ -620,7 +615,74 @@ class Regression:
         """
         from fatso_pm.posterior.model import build_model
 
-        return build_model(self._posterior)
+        return build_model(self._posterior, name_eta=True)
+
+    def linear_predictor(self, *, intercept: bool = True) -> "TensorVariable":
+        """Add the coefficients, with their prior and rules, to the PyMC model in context.
+
+        The likelihood and any other terms are yours to add. The regression's own family and
+        response only scale the default priors and guide the sampler, so choose those that are
+        closest to yours. The model gains ``beta``, ``Intercept``, a learned ``strength``, the data
+        ``X``, and the dims ``predictor`` and ``obs``.
+
+        Parameters
+        ----------
+        intercept : bool
+            With False, the intercept is left out and the columns are centred, for a model that has
+            a level of its own, such as cutpoints.
+
+        Returns
+        -------
+        TensorVariable of shape (rows,)
+            The deterministic ``linear_predictor``, with the offset, at the regression's `rows`.
+
+        Raises
+        ------
+        TypeError
+            Outside a model.
+        ValueError
+            If the model has one of the names already, or the strength is a ``k`` that is tied to
+            sigma; and as `build_model` does.
+
+        Examples
+        --------
+        >>> import pymc as pm
+        >>> data = {"x": [0, 1, 2, 3], "y": [1, 3, 5, 9]}
+        >>> with pm.Model() as model:
+        ...     eta = Regression("y ~ x", data, constraints="x >= 0").linear_predictor()
+        ...     y = pm.StudentT("y", nu=4, mu=eta, observed=data["y"], dims="obs")
+        >>> [variable.name for variable in model.free_RVs]
+        ['strength', 'beta', 'Intercept']
+        """
+        from fatso_pm.posterior.own_model import linear_predictor
+
+        return linear_predictor(self._posterior, bool(intercept))
+
+    def set_data(self, data: Any = None, *, offset: Any = None, trials: Any = None) -> None:
+        """Put new rows in the PyMC model in context, as `pymc.set_data` does with arrays.
+
+        Parameters
+        ----------
+        data : frame, mapping or array, optional
+            The new rows, as in `predict`. By default the training rows come back.
+        offset, trials : str or array, optional
+            As in `predict`. Only the model of `build_model` has the trials.
+
+        Returns
+        -------
+        None
+            The dim ``obs`` now has the new rows, for `pymc.sample_posterior_predictive`.
+
+        Raises
+        ------
+        TypeError
+            Outside a model.
+        ValueError
+            If the model lacks this regression's `linear_predictor`, or as `Fit.predict` does.
+        """
+        from fatso_pm.posterior.own_model import set_data
+
+        set_data(self._problem, data, offset, trials)
 
     def sample(self, draws: int | None = None, **as_pm_sample: Any) -> "DataTree":
         """Draw from the posterior, and warn if the diagnostics are poor.
@@ -632,7 +694,8 @@ class Regression:
             largest R-hat is noisier.
         **as_pm_sample
             The arguments of `pymc.sample`. With ``log_likelihood=True`` or ``False``, the result
-            has the pointwise log-likelihood or not; by default it does up to 20 million numbers.
+            has the pointwise log-likelihood and the log prior or not; by default it does up to 20
+            million numbers.
 
         Returns
         -------
@@ -735,7 +798,8 @@ class Regression:
             ``1 / prior_mass``. ``against_complement`` weighs it against its being false. ``mcse``
             is the Monte Carlo error of ``log(bayes_factor)``. For a rule with equalities,
             ``contrast`` names the one furthest from holding, and ``contrast_lb`` and
-            ``contrast_ub`` are the 89% interval of its left side less its right, under no rules.
+            ``contrast_ub`` are the interval of its left side less its right, under no rules. That
+            has ArviZ's probability, by default 0.89.
 
         Raises
         ------
@@ -760,18 +824,35 @@ class Regression:
         return bayes_factors(self._hyperpriors, random_seed)
 
     def summary(
-        self, idata: "DataTree", fit: Fit | None = None, **as_az_summary: Any
+        self,
+        idata: "DataTree",
+        fit: Fit | None = None,
+        *,
+        var_names: str | Sequence[str] | None = None,
+        exponentiate: bool = False,
+        prob: float | None = None,
+        **as_az_summary: Any,
     ) -> pd.DataFrame:
         """Return ArviZ's table by predictor name, with the mode and a row for each rule's slack.
 
         Parameters
         ----------
         idata : DataTree
-            A result of `sample`.
+            A result of `sample`, or draws of your own model on `linear_predictor`. Its other
+            variables get rows too.
         fit : Fit, optional
-            The mode to show, such as a result of `tune`. By default that of `find_map`.
+            The mode to show, such as a result of `tune`. By default that of `find_map`, and none
+            for your own model.
+        var_names : str or list of str, optional
+            The rows to show: predictors, terms, variables such as "beta" and "sigma", or "slack".
+            A leading "~" leaves them out.
+        exponentiate : bool
+            Whether to summarise ``exp`` of each coefficient: an odds, rate or hazard ratio. The
+            other rows stay as they are.
+        prob : float, optional
+            The probability of each interval. The default is ArviZ's, 0.89.
         **as_az_summary
-            The arguments of `arviz.summary`.
+            The other arguments of `arviz.summary`.
 
         Returns
         -------
@@ -780,12 +861,119 @@ class Regression:
         Raises
         ------
         ValueError
-            If ``idata`` or ``fit`` belongs to other data or another family.
+            If ``idata`` or ``fit`` belongs to other data or another family, a name is unknown, or
+            the coefficients are not the logs of ratios.
         """
         from fatso_pm.posterior.summary import summarise
 
-        given = None if fit is None else self._own_fit(fit)
-        return summarise(self._problem, idata, lambda: given or self._fit, **as_az_summary)
+        return summarise(
+            self._problem,
+            idata,
+            None if fit is None else self._own_fit(fit),
+            lambda: self._fit,
+            var_names=var_names,
+            exponentiate=exponentiate,
+            prob=prob,
+            **as_az_summary,
+        )
+
+    def effect(
+        self,
+        idata: "DataTree",
+        column: str,
+        by: str | None = None,
+        values: Any = None,
+        *,
+        prob: float | None = None,
+        data: Any = None,
+    ) -> pd.DataFrame:
+        """Return the mean response as one column varies, averaged over the training rows.
+
+        Every row is given each value in turn, and keeps its other columns and its offset. The
+        predictions are averaged on the scale of `Fit.predict`, counting weights and trials.
+
+        Parameters
+        ----------
+        idata : DataTree
+            A result of `sample`, or the ``idata`` of `select`. For your own model, the effect goes
+            through this regression's link, and leaves out the terms that you added.
+        column : str
+            A column of the data, which may enter through a factor, a spline or several terms.
+        by : str, optional
+            Another, which every row is given each value of too. A measurement with more than ten
+            values is set to its quartiles.
+        values : array, optional
+            Those of ``column``: by default its levels, or 50 points across its range.
+        prob : float, optional
+            The probability of the equal-tailed interval. The default is ArviZ's, 0.89.
+        data : frame, optional
+            Other rows to average over, each counting once.
+
+        Returns
+        -------
+        DataFrame
+            The columns ``by`` and ``column``, and then ``mean``, ``lower`` and ``upper``.
+
+        Raises
+        ------
+        ValueError
+            If a column is not in the model, a level is new, or ``idata`` is another regression's.
+
+        Examples
+        --------
+        >>> data = {"x": [0, 1, 2, 3], "y": [1, 3, 5, 7]}
+        >>> reg = Regression("y ~ x", data, sigma=0.01)
+        >>> idata = reg.sample(random_seed=0, quiet=True)
+        >>> reg.effect(idata, "x", values=[0, 2])["mean"].round(1).tolist()
+        [1.0, 5.0]
+        """
+        from fatso_pm.results.effects import effect
+        from fatso_pm.results.naming import coefficient_draws
+
+        draws = coefficient_draws(self._problem, idata)
+        return effect(self._problem, draws, column, by, values, prob, data).table
+
+    def survival(
+        self,
+        idata: "DataTree",
+        data: Any = None,
+        times: Any = None,
+        *,
+        offset: Any = None,
+        strata: Any = None,
+        draw_baseline: bool = True,
+        random_seed: Any = None,
+    ) -> "DataArray":
+        """Return `Fit.survival` for each draw of a Cox model's posterior.
+
+        Parameters
+        ----------
+        idata : DataTree
+            A result of `sample`, or the ``idata`` of `select`.
+        data, times, offset, strata
+            As in `Fit.survival`.
+        draw_baseline : bool
+            Whether each draw has a baseline hazard from its posterior, whose mean is Breslow's.
+            With False it has Breslow's itself, and bands from the curves are too narrow.
+        random_seed : int or Generator, optional
+            What draws the baselines.
+
+        Returns
+        -------
+        DataArray of shape (chain, draw, obs, time)
+            ``obs`` numbers the rows as in `predict`.
+
+        Raises
+        ------
+        ValueError
+            If ``idata`` is another regression's, beyond 100 million values, and as `Fit.survival`
+            does.
+        """
+        from fatso_pm.results.predictive import survival
+
+        curves = Curves(self._problem, data, times, offset, strata)
+        rng = np.random.default_rng(random_seed) if draw_baseline else None
+        return survival(curves, idata, self.rows if data is None else None, rng)
 
     def predict(
         self,
@@ -794,6 +982,7 @@ class Regression:
         *,
         offset: Any = None,
         trials: Any = None,
+        kind: str = "mean",
         random_seed: Any = None,
     ) -> "DataTree":
         """Return posterior predictive draws at new rows, or at the training rows.
@@ -806,6 +995,8 @@ class Regression:
             The new rows. Columns are matched by name, and those of an array by position.
         offset, trials : str or array, optional
             Those of the new rows, if the model has some that are not columns of ``data``.
+        kind : {"mean", "link"}
+            With "link", the result has only ``posterior``, with the ``linear_predictor``.
         random_seed : int or Generator, optional
             What draws the responses.
 
@@ -813,17 +1004,19 @@ class Regression:
         -------
         DataTree
             The group ``posterior_predictive`` has the response; Cox and quantile models have none
-            to draw, and give ``relative_risk`` and ``quantile``. ``posterior`` has the draws of
-            ``idata`` and the response's ``mean``, so ``idata.update(...)`` with it loses nothing.
+            to draw, and give ``relative_risk`` and ``quantile``, and binomial rows without their
+            trials give ``probability``. ``posterior`` has the draws of ``idata`` and the response's
+            ``mean``, so ``idata.update(...)`` with it loses nothing.
 
         Raises
         ------
         ValueError
-            If ``idata`` has other predictors or another family, or as `Fit.predict` does.
+            If ``idata`` has other predictors, another family or a likelihood of your own, or as
+            `Fit.predict` does.
         """
         from fatso_pm.results.predictive import predict
 
-        return predict(self._problem, idata, data, offset, trials, random_seed)
+        return predict(self._problem, idata, data, offset, trials, kind, random_seed)
 
     def __repr__(self) -> str:
         return overview(self._problem, self._hyperpriors.describe())

@@ -44,7 +44,7 @@ class ArrayEncoder:
 
     def encode(self, data: Any) -> Any:
         """Return the design matrix for new rows."""
-        if _is_frame(data):
+        if is_frame(data):
             frame = as_frame(data)
             if absent := [name for name in self.names if name not in frame.columns]:
                 raise ValueError(f"The data lack the columns {listing(absent)}.")
@@ -87,7 +87,8 @@ class Dataset:
     index: pd.Index | None = None
 
 
-def _is_frame(data: Any) -> bool:
+def is_frame(data: Any) -> bool:
+    """Say whether data have named columns."""
     return hasattr(data, "columns") or isinstance(data, dict)
 
 
@@ -95,7 +96,7 @@ def _as_matrix(X: Any) -> Any:
     """Return a numeric array, or a CSR or CSC matrix, without a copy where that is possible."""
     if sparse.issparse(X):
         return X if X.format in ("csr", "csc") else X.tocsc()
-    if _is_frame(X):
+    if is_frame(X):
         frame = as_frame(X)
         if all(isinstance(dtype, np.dtype) and dtype.kind in "fiub" for dtype in frame.dtypes):
             return frame.to_numpy(dtype=float)
@@ -213,7 +214,7 @@ def from_arrays(
     X: Any, y: Any, names: Any, intercept: bool, extras: dict[str, Any], missing: str
 ) -> Dataset:
     """Read an array, a frame or a sparse matrix. Columns named by ``extras`` are not predictors."""
-    frame = as_frame(X) if _is_frame(X) else None
+    frame = as_frame(X) if is_frame(X) else None
     if frame is not None:
         named = [value for value in (y, *extras.values()) if isinstance(value, str)]
         X = frame.drop(columns=named, errors="ignore")

@@ -29,9 +29,8 @@ _CONTAINERS = np.ndarray | pd.Series | pd.Index | list
 _ELSEWHERE = {
     "offset": "Pass offset= to Regression, as a column's name or an array.",
     "weights": "Pass weights= to Regression, as a column's name or an array.",
-    "strata": "Cox strata are not supported. Add the factor to the formula and to `unpenalized`, "
-    "which gives its levels proportional hazards, or fit each stratum alone.",
-    "Surv": "Write the time alone as the response, and pass family=families.cox(event=...).",
+    "strata": "Leave it out of the formula, and pass families.cox(event=..., strata=...).",
+    "Surv": "Write the time alone as the response, and pass families.cox(event=..., entry=...).",
     "cbind": "Write the successes as the response, and pass family=families.binomial(trials=...).",
     **dict.fromkeys(["factor", "ordered"], "Write C(column) for a factor."),
     **dict.fromkeys(["s", "ns", "rcs", "te"], "Write bs(column, df=...) for a spline."),

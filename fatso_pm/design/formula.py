@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import formulaic
@@ -106,12 +106,14 @@ def _require_rowwise(entangled: list[str]) -> None:
 class FormulaEncoder:
     """Builds the columns of the ``terms`` from data, whose own columns had these ``dtypes``.
 
-    ``examples`` has some training rows of the columns that opaque expressions read.
+    ``examples`` has some training rows of the columns that opaque expressions read. ``training``
+    has all rows of all the columns, for effects to average over; early stored formats lack it.
     """
 
     terms: list[Term]
     dtypes: dict[str, Any]
     examples: pd.DataFrame | None = None
+    training: pd.DataFrame | None = None
 
     @property
     def names(self) -> list[str]:
@@ -124,6 +126,17 @@ class FormulaEncoder:
         of_column = np.repeat(np.arange(len(self.terms)), [len(t.labels) for t in self.terms])
         is_coded = np.array([term.is_coded for term in self.terms])
         return Grouping([term.name for term in self.terms], of_column, is_coded[of_column], {})
+
+    def reading(self, columns: set[str]) -> "FormulaEncoder":
+        """Return the encoder of those terms that read some of these columns of the data."""
+
+        def read_by(term: Term) -> set[str]:
+            return {name for predictor in term.predictors for name in predictor.expression.columns}
+
+        terms = [term for term in self.terms if read_by(term) & columns]
+        needed = set().union(*map(read_by, terms))
+        dtypes = {name: dtype for name, dtype in self.dtypes.items() if name in needed}
+        return replace(self, terms=terms, dtypes=dtypes)
 
     def encode(self, data: Any) -> np.ndarray:
         """Return the columns at the rows of the data."""
@@ -218,7 +231,8 @@ class FormulaReader:
         terms = terms_of(spec, predictors)
         watched = {name: None for e in self.expressions.values() if e.opaque for name in e.columns}
         kept = frame[list(watched)].iloc[:: 1 + len(frame) // KEPT_ROWS].copy()
-        encoder = FormulaEncoder(terms, {name: frame[name].dtype for name in self.variables}, kept)
+        dtypes = {name: frame[name].dtype for name in self.variables}
+        encoder = FormulaEncoder(terms, dtypes, kept, frame[self.variables])
         intercept = len(encoder.names) < len(spec.column_names)
         return self._response(frame, copies), design(terms, values, len(frame)), encoder, intercept
 

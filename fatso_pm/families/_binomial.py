@@ -104,8 +104,19 @@ class Binomial(CountsEvents):
 
     @property
     @override
+    def gives_ratios(self) -> bool:
+        return self.link_function.gives_ratios
+
+    @property
+    @override
     def ceiling(self) -> float | None:
         return self.link_function.ceiling
+
+    @override
+    def mean_label(self, name: str, response: Response) -> str:
+        if response.event in (None, 1):
+            return f"probability of {name}"
+        return f"probability that {name} is {response.event}"
 
     @override
     def level(self, response: Response) -> float:
@@ -137,11 +148,11 @@ class Binomial(CountsEvents):
         return losses - log_binomial_coefficient
 
     @override
-    def deviance(self, eta: np.ndarray, response: Response) -> float:
+    def deviances(self, eta: np.ndarray, response: Response) -> np.ndarray:
         y, n = response.y, np.maximum(response.trials, 1)
         saturated = special.xlogy(y, y / n) + special.xlogy(response.trials - y, 1 - y / n)
         fitted = self._log_probability(eta, response).value
-        return float(2 * response.weights @ (saturated - fitted))
+        return 2 * (saturated - fitted)
 
     @override
     def derivatives(self, eta: np.ndarray, response: Response) -> tuple[np.ndarray, np.ndarray]:
@@ -181,9 +192,8 @@ class Binomial(CountsEvents):
         import pytensor.tensor as pt
 
         from fatso_pm.distributions.custom import with_density
-        from fatso_pm.distributions.graph import constant
 
-        trials = pt.constant(1.0) if self.trials is None else constant(response.trials)
+        trials = pt.as_tensor(1.0 if self.trials is None else response.trials)
         log_success, _ = self.link_function.graphs(eta)
         draw = pm.Binomial.dist(trials.astype("int64"), pt.exp(log_success))
         return with_density("Binomial", self._log_density, draw, trials, eta)

@@ -143,8 +143,8 @@ class NegativeBinomial(LogLinearCounts):
         return _losses(eta, response.y, self.alpha)
 
     @override
-    def deviance(self, eta: np.ndarray, response: Response) -> float:
-        return float(2 * response.weights @ _half_deviances(eta, response.y, self.alpha))
+    def deviances(self, eta: np.ndarray, response: Response) -> np.ndarray:
+        return 2 * _half_deviances(eta, response.y, self.alpha)
 
     @override
     def derivatives(self, eta: np.ndarray, response: Response) -> tuple[np.ndarray, np.ndarray]:

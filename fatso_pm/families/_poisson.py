@@ -61,8 +61,8 @@ class Poisson(LogLinearCounts):
         return self.mean(eta) - response.y * eta + special.gammaln(response.y + 1)
 
     @override
-    def deviance(self, eta: np.ndarray, response: Response) -> float:
-        return float(2 * response.weights @ special.kl_div(response.y, self.mean(eta)))
+    def deviances(self, eta: np.ndarray, response: Response) -> np.ndarray:
+        return 2 * special.kl_div(response.y, self.mean(eta))
 
     @override
     def derivatives(self, eta: np.ndarray, response: Response) -> tuple[np.ndarray, np.ndarray]:

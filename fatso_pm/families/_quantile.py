@@ -61,6 +61,10 @@ class Quantile(IdentityLink):
     predicted_name = "quantile"
 
     @override
+    def mean_label(self, name: str, response: Response) -> str:
+        return f"{self.q:g} quantile of {name}"
+
+    @override
     def level(self, response: Response) -> float:
         return float(weighted_quantile(response.y - response.offset, self.q, response.weights))
 

@@ -18,7 +18,7 @@ import pandas as pd
 from scipy import sparse, special
 
 from fatso_pm.design.matrix import Matrix
-from fatso_pm.errors import NoModeError
+from fatso_pm.errors import OWN_MODEL, NoModeError
 from fatso_pm.families.compiled import CompiledLikelihood
 from fatso_pm.families.response import MAX_COUNT, Response, finite
 
@@ -63,6 +63,19 @@ class Sandwich(NamedTuple):
     variance: np.ndarray
 
 
+class Baseline(NamedTuple):
+    """The event times of each stratum, in order, with the weight of the events at each.
+
+    ``log_at_risk`` has a row for each linear predictor. Breslow's baseline hazard rises at each
+    time by ``deaths / exp(log_at_risk)``.
+    """
+
+    stratum: np.ndarray
+    time: np.ndarray
+    deaths: np.ndarray
+    log_at_risk: np.ndarray
+
+
 class Family(metaclass=ABCMeta):
     """A likelihood for `Regression`. The functions of `fatso_pm.families` make them.
 
@@ -76,6 +89,8 @@ class Family(metaclass=ABCMeta):
         Whether the loss is half a sum of squares, which ``sigma**2`` divides in the likelihood.
     has_trials
         Whether predictive draws need the trials of each row.
+    has_baseline
+        Whether the response is a time, with a `baseline` hazard that gives survival curves.
     in_response_units
         Whether ``eta`` has the response's units, so that default priors must be scaled to it.
     compares_rows
@@ -89,6 +104,7 @@ class Family(metaclass=ABCMeta):
     has_intercept: ClassVar[bool] = True
     has_sigma: ClassVar[bool] = False
     has_trials: ClassVar[bool] = False
+    has_baseline: ClassVar[bool] = False
     in_response_units: ClassVar[bool] = False
     compares_rows: ClassVar[bool] = False
     predicted_name: ClassVar[str | None] = None
@@ -125,6 +141,12 @@ class Family(metaclass=ABCMeta):
 
     def outcome(self, name: str, y: pd.Series, extras: dict[str, pd.Series]) -> dict[str, Any]:
         """Return the checked fields of the `Response` that the family sets: at least ``y``."""
+        if isinstance(y.dtype, pd.CategoricalDtype) and y.cat.ordered:
+            if not pd.api.types.is_numeric_dtype(y.cat.categories):
+                raise ValueError(
+                    f"{name!r} is ordinal, and Regression has no ordinal family. Make its codes "
+                    f"the response, as from .cat.codes. {OWN_MODEL}"
+                )
         return {"y": finite(name, y)}
 
     def check(self, response: Response, free_intercept: bool) -> None:  # noqa: B027
@@ -143,6 +165,15 @@ class Family(metaclass=ABCMeta):
     @property
     def decreasing(self) -> bool:
         """Whether the mean falls as ``eta`` rises."""
+        return False
+
+    def mean_label(self, name: str, response: Response) -> str:
+        """Return what a plot calls the `mean` of a response with this name."""
+        return f"mean {name}"
+
+    @property
+    def gives_ratios(self) -> bool:
+        """Whether ``exp`` of a coefficient is a ratio, as of odds, rates or hazards."""
         return False
 
     @property
@@ -170,9 +201,21 @@ class Family(metaclass=ABCMeta):
         """Return the weighted sum of the `losses`."""
         return float(response.weights @ self.losses(eta, response))
 
+    def deviances(self, eta: np.ndarray, response: Response) -> np.ndarray:
+        """Return twice the `losses`, less those of a perfect fit at the same `parameter`."""
+        return 2 * self.losses(eta, response)
+
     def deviance(self, eta: np.ndarray, response: Response) -> float:
-        """Return twice the loss, less that of a perfect fit at the same `parameter`."""
-        return 2 * self.loss(eta, response)
+        """Return the weighted sum of the `deviances`."""
+        return float(response.weights @ self.deviances(eta, response))
+
+    def residuals(self, eta: np.ndarray, response: Response) -> np.ndarray:
+        """Return what was observed less what is expected, for each trial."""
+        return response.y / response.trials - self.mean(eta)
+
+    def baseline(self, eta: np.ndarray, response: Response) -> Baseline:
+        """Return the baseline hazard under each row of ``eta``, if the family `has_baseline`."""
+        raise NotImplementedError(f"{self} has no baseline hazard.")
 
     def curvatures(self, eta: np.ndarray, response: Response) -> np.ndarray:
         """Return the Hessian's diagonal, or for a loss that `compares_rows` one that is like it."""
@@ -356,6 +399,11 @@ class IdentityLink(Family):
 
 class LogLink(Family):
     """A family that predicts ``exp(eta)``."""
+
+    @property
+    @override
+    def gives_ratios(self) -> bool:
+        return True
 
     @override
     def mean(self, eta: np.ndarray) -> np.ndarray:

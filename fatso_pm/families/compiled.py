@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+ROOT = -1  # the parent of a node that has none
+
 
 class LikelihoodTerm(IntEnum):
     """Each has one function in `fatso_pm.samplers.likelihoods`."""
@@ -25,14 +27,22 @@ class LikelihoodTerm(IntEnum):
 
 
 class RiskSets(NamedTuple):
-    """Rows grouped by time, latest first, and the factors of a partial likelihood.
+    """Who is at risk at each event time, as a forest, and the factors of a partial likelihood.
+
+    Each event time of each stratum is a node, and each node comes after its ``parent``. The row
+    ``rows[i]`` is a member of ``nodes[i]``, and at risk at every time from there down. The rows
+    ``events`` fail at their ``event_nodes``, and ``deaths`` is each node's weight of events.
 
     Factor ``i`` adds ``count[i] * log(at_risk[time[i]] - fraction[i] * failing[time[i]])`` to the
     loss. Efron's rule has one for each unit of weight among the events, so that a weight counts
-    rows. ``group`` is each row's time, and ``deaths`` each time's weight of events.
+    rows.
     """
 
-    group: np.ndarray
+    parent: np.ndarray
+    rows: np.ndarray
+    nodes: np.ndarray
+    events: np.ndarray
+    event_nodes: np.ndarray
     deaths: np.ndarray
     time: np.ndarray
     count: np.ndarray  # type: ignore[assignment]

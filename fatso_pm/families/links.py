@@ -35,6 +35,7 @@ class Link(ABC):
     name: ClassVar[str]
     term: ClassVar[LikelihoodTerm]
     decreasing: ClassVar[bool] = False
+    gives_ratios: ClassVar[bool] = True
     ceiling: ClassVar[float | None] = None
 
     @abstractmethod
@@ -88,6 +89,7 @@ class Probit(Link):
     """``p`` is the standard normal distribution function at ``eta``."""
 
     name = "probit"
+    gives_ratios = False
     term = LikelihoodTerm.PROBIT
 
     @override

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from fatso_pm.design.frames import numeric, require_distinct
 from fatso_pm.errors import StorageError, listing
 
 MAX_COUNT = 2**53  # beyond it, floating point cannot count by ones
 WHOLE = 1e-9  # the relative rounding that a whole number may carry from arithmetic
-_BY_ROW = ("y", "weights", "offset", "trials", "status")
+_BY_ROW = ("y", "weights", "offset", "trials", "status", "stratum", "entry")
 
 
 def is_whole(values: np.ndarray) -> np.ndarray:
@@ -24,7 +25,8 @@ def is_whole(values: np.ndarray) -> np.ndarray:
 class Response:
     """The outcome of each row. ``event`` is the label that counts as an event, if any does.
 
-    With ``rates``, ``y`` is a count divided by its weight, which is then an exposure.
+    With ``rates``, ``y`` is a count divided by its weight, which is then an exposure. Times may
+    have an ``entry``, after which a row is at risk, and a ``stratum``: a number among ``strata``.
     """
 
     y: np.ndarray
@@ -34,6 +36,9 @@ class Response:
     status: np.ndarray
     event: Any = None
     rates: bool = False
+    stratum: np.ndarray | None = None
+    strata: list[tuple] | None = None
+    entry: np.ndarray | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Every pickle of 0.1.0 comes here before it names a module that no longer exists.
@@ -61,9 +66,14 @@ class Response:
         """The number of observations."""
         return round((self.mass if self.weights_are_counts else self.trials).sum())
 
+    @property
+    def _by_row(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _BY_ROW if getattr(self, name) is not None}
+
     def join(self, other: "Response") -> "Response":
         """Append the rows of another."""
-        return replace(self, **{n: np.r_[getattr(self, n), getattr(other, n)] for n in _BY_ROW})
+        joined = {name: np.r_[own, getattr(other, name)] for name, own in self._by_row.items()}
+        return replace(self, **joined)
 
     def equals(self, other: "Response") -> bool:
         """Say whether another has the same rows."""
@@ -71,14 +81,16 @@ class Response:
 
     def take(self, rows: np.ndarray, weights: np.ndarray | None = None) -> "Response":
         """Keep some rows, perhaps with new weights."""
-        return replace(
-            self,
-            y=self.y[rows],
-            weights=self.weights[rows] if weights is None else weights,
-            offset=self.offset[rows],
-            trials=self.trials[rows],
-            status=self.status[rows],
-        )
+        kept = {name: values[rows] for name, values in self._by_row.items()}
+        if weights is not None:
+            kept["weights"] = weights
+        return replace(self, **kept)
+
+    def stratum_means(self, weights: np.ndarray) -> sparse.csr_array:
+        """Return the matrix, strata by rows, that takes the weighted mean within each stratum."""
+        assert self.stratum is not None
+        shares = weights / np.bincount(self.stratum, weights)[self.stratum]
+        return sparse.csr_array((shares, (self.stratum, np.arange(len(shares)))))
 
 
 def finite(name: str, column: pd.Series) -> np.ndarray:

@@ -180,7 +180,6 @@ def _penalised(posterior: Posterior, target_accept: float) -> Penalised:
         assert problem.differences is not None
         differences = linear_map(weights.fused * problem.differences[:, : posterior.size])
     linear, square = prior.scale_polynomial(p)
-    rank = differences.rows if prior.improper_because else problem.n_penalised
     multipliers, groups = problem.prior_multipliers[: posterior.size], GroupRows()
     if (terms := posterior.shrinkage.terms) is not None:
         multipliers = np.ones(p)
@@ -195,7 +194,7 @@ def _penalised(posterior: Posterior, target_accept: float) -> Penalised:
         differences=differences,
         linear=linear,
         square=square,
-        dimensions=rank - posterior.lost_dimensions,
+        dimensions=posterior.dimensions,
         rounding=_rounding(posterior, target_accept),
     )
 

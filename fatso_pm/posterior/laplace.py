@@ -42,9 +42,16 @@ def _reduce(problem: Problem, weights: np.ndarray, target: np.ndarray) -> Reduce
     if min(n, width) > MAX_RANK or min(n, width) * width > MAX_ENTRIES:
         return None
     table, chunk = np.zeros((0, width)), max(ROWS_PER_COLUMN * width, LEAST_ROWS)
+    if (stratum := problem.response.stratum) is not None:
+        # Rows are compared only within their strata, so the differences between those are no data.
+        averages = problem.response.stratum_means(weights)
+        means = problem.matrix.combine_rows(averages)
+        target = target - (averages @ target)[stratum]
     for start in range(0, n, chunk):
         rows = slice(start, start + chunk)
         block = problem.matrix.dense_rows(rows)
+        if stratum is not None:
+            block -= means[stratum[rows]]
         block = np.c_[block, np.ones(len(block)), target[rows]] * np.sqrt(weights[rows, None])
         table = np.vstack([table, block])
         if len(table) > width:

@@ -3,6 +3,7 @@
 See docs/mathematics.md, "The posterior".
 """
 
+from dataclasses import replace
 from typing import Any, NamedTuple, override
 
 import numpy as np
@@ -22,7 +23,7 @@ from fatso_pm.distributions.supported import on_support
 from fatso_pm.distributions.transform import SetTransform
 from fatso_pm.posterior.coefficients import Coefficients
 from fatso_pm.posterior.plan import Posterior
-from fatso_pm.results.naming import observed_name
+from fatso_pm.results.naming import LINEAR_PREDICTOR, OFFSET, TRIALS, observed_name
 from fatso_pm.transforms.chart import make_chart
 from fatso_pm.transforms.placement import place_prior
 
@@ -92,13 +93,12 @@ class _Intercept(Law):
 
 
 class _Hyperparameters(NamedTuple):
-    """What `Family.likelihood` takes, the prior's scale, and how far they are from typical.
+    """The prior's scale, and how far it and the noise are from typical.
 
     The transform follows the two ratios: of the scale to its typical value, and of the noise's
     precision to its own.
     """
 
-    of_family: Any
     scale: Any
     scale_ratio: Any
     precision_ratio: Any
@@ -106,6 +106,11 @@ class _Hyperparameters(NamedTuple):
 
 def _register(rv: Any, name: str, **options: Any) -> Any:
     return pm.modelcontext(None).register_rv(rv, name, **options)
+
+
+def _dim(name: str) -> str:
+    """Return a dim's name. Nested models share their coords, so it takes the model's prefix too."""
+    return pm.modelcontext(None).name_for(name)
 
 
 def _half_normal(posterior: Posterior, name: str, scale: float, floor: float = 0.0) -> Any:
@@ -137,9 +142,8 @@ def _family_parameter(posterior: Posterior) -> Any:
     return constant(problem.sigma or 1.0)
 
 
-def _hyperparameters(posterior: Posterior) -> _Hyperparameters:
+def _hyperparameters(posterior: Posterior, of_family: Any) -> _Hyperparameters:
     problem, hyper, typical = posterior.problem, posterior.hyper, posterior.approximation
-    of_family = _family_parameter(posterior)
     scale, scale_ratio, precision_ratio = constant(typical.scale), 1.0, 1.0
     if typical.learns_sigma:
         precision_ratio = (constant(typical.sigma) / of_family) ** 2
@@ -149,9 +153,7 @@ def _hyperparameters(posterior: Posterior) -> _Hyperparameters:
         scale = posterior.shrinkage.given_scale(of_family)
     if posterior.random_scale:
         scale_ratio = scale / constant(typical.scale)
-    return _Hyperparameters(
-        of_family, scale, pt.as_tensor(scale_ratio), pt.as_tensor(precision_ratio)
-    )
+    return _Hyperparameters(scale, pt.as_tensor(scale_ratio), pt.as_tensor(precision_ratio))
 
 
 def _prior_draw(posterior: Posterior, law: Coefficients, base: Any, scale_ratio: Any) -> Any:
@@ -199,7 +201,7 @@ def _coefficients(posterior: Posterior, values: _Hyperparameters) -> Any:
     draw = _prior_draw(posterior, law, base, values.scale_ratio)
     rv = restricted.variable(draw, base, log_mass, values.scale_ratio, values.precision_ratio)
     dim = "coefficient" if posterior.holds_intercept else "predictor"
-    return _register(rv, posterior.variable_name, dims=(dim,))
+    return _register(rv, posterior.variable_name, dims=(_dim(dim),))
 
 
 def _separate_intercept(posterior: Posterior, beta: Any, precision_ratio: Any) -> Any:
@@ -215,37 +217,57 @@ def _separate_intercept(posterior: Posterior, beta: Any, precision_ratio: Any) -
     )
 
 
-def _linear_predictor(posterior: Posterior, values: _Hyperparameters) -> Any:
-    """Add the coefficients and the data, and return the linear predictor."""
-    problem = posterior.problem
-    beta, intercept = _coefficients(posterior, values), 0.0
+def _add_coords(posterior: Posterior) -> None:
+    model, problem = pm.modelcontext(None), posterior.problem
+    model.add_coord(_dim("predictor"), problem.names)
+    if posterior.holds_intercept:
+        model.add_coord(_dim("coefficient"), problem.labels)
+    if "obs" not in model.coords:
+        model.add_coord("obs", problem.row_numbers)
+
+
+def add_linear_predictor(posterior: Posterior, of_family: Any, intercept: bool = True) -> Any:
+    """Add the strength, the coefficients and the data to the model in context, and return ``eta``.
+
+    ``of_family`` is what `Family.likelihood` takes. Without ``intercept``, columns are centred.
+    """
+    problem, values = posterior.problem, _hyperparameters(posterior, of_family)
+    _add_coords(posterior)
+    beta, level = _coefficients(posterior, values), 0.0
     if posterior.holds_intercept:
         both = beta
-        beta = pm.Deterministic("beta", both[:-1], dims="predictor")
-        intercept = pm.Deterministic(INTERCEPT, both[-1])
+        beta = pm.Deterministic("beta", both[:-1], dims=_dim("predictor"))
+        level = pm.Deterministic(INTERCEPT, both[-1])
+    elif posterior.separate_intercept and intercept:
+        level = _separate_intercept(posterior, beta, values.precision_ratio)
     elif posterior.separate_intercept:
-        intercept = _separate_intercept(posterior, beta, values.precision_ratio)
-    X, offset = problem.matrix.raw(), problem.response.offset
+        level = -pt.dot(constant(problem.scaling.means), beta)
+    elif not problem.family.has_intercept:
+        level = -pt.dot(constant(problem.scaling.means), beta) - problem.response.mean_offset
+    X = problem.matrix.raw()
     if sparse.issparse(X):
-        eta = dot(X, beta) + intercept
+        eta = dot(X, beta) + level
     else:
-        eta = pt.dot(pm.Data("X", X, dims=("obs", "predictor")), beta) + intercept
-    return eta + constant(offset) if offset.any() else eta
+        eta = pt.dot(pm.Data("X", X, dims=("obs", _dim("predictor"))), beta) + level
+    if "offset" in problem.new_data.extras:
+        eta += pm.Data(OFFSET, problem.response.offset, dims="obs")
+    return eta
 
 
-def build_model(posterior: Posterior) -> pm.Model:
-    """Return the model that users read and extend."""
+def build_model(posterior: Posterior, name_eta: bool = False) -> pm.Model:
+    """Return the model that users read and extend. A named ``eta`` is stored with every draw."""
     problem, response = posterior.problem, posterior.problem.response
-    coords = {"predictor": problem.names, "obs": problem.row_numbers}
-    if posterior.holds_intercept:
-        coords["coefficient"] = problem.labels
-    with pm.Model(coords=coords, model=None) as model:
-        values = _hyperparameters(posterior)
-        eta = _linear_predictor(posterior, values)
-        dist = problem.family.likelihood(eta, values.of_family, response)
-        if not response.rates and (response.weights != 1).any():
-            dist = weighted(dist, constant(response.weights))
+    with pm.Model(model=None) as model:
+        of_family = _family_parameter(posterior)
+        eta = add_linear_predictor(posterior, of_family)
+        if name_eta:
+            eta = pm.Deterministic(LINEAR_PREDICTOR, eta, dims="obs")
         # PyMC would cut integers to 32 bits. It casts floats to the distribution's own type.
         observed = problem.family.observed(response).astype(float)
+        if "trials" in problem.new_data.extras:
+            response = replace(response, trials=pm.Data(TRIALS, response.trials, dims="obs"))
+        dist = problem.family.likelihood(eta, of_family, response)
+        if not response.rates and (response.weights != 1).any():
+            dist = weighted(dist, constant(response.weights))
         _register(dist, observed_name(problem), observed=observed, dims=("obs",))
     return model

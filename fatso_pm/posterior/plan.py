@@ -107,3 +107,11 @@ class Posterior:
         """How many dimensions equalities take from the penalised coefficients."""
         chart, problem = self.approximation.chart, self.problem
         return problem.n_penalised - chart.projected_dimension(problem.penalised[: self.size])
+
+    @property
+    def dimensions(self) -> int:
+        """The number of dimensions that the prior's normaliser counts."""
+        problem = self.problem
+        if self.shrinkage.prior.improper_because and problem.differences is not None:
+            return problem.differences.shape[0] - self.lost_dimensions
+        return problem.n_penalised - self.lost_dimensions

@@ -13,6 +13,7 @@ from fatso_pm.errors import ConvergenceWarning
 from fatso_pm.posterior.cases import why_not_compiled
 from fatso_pm.posterior.compiled import sample_compiled
 from fatso_pm.posterior.diagnostics import diagnose, finished_draws
+from fatso_pm.posterior.log_prior import log_prior
 from fatso_pm.posterior.model import build_model
 from fatso_pm.posterior.options import read_options
 from fatso_pm.posterior.plan import Posterior
@@ -97,6 +98,8 @@ def sample(
     if log_likelihood:
         scales = posterior.hyper.working_scales
         idata["log_likelihood"] = predictive.log_likelihood(problem, idata, scales)
+        if "var_names" not in options:
+            idata["log_prior"] = log_prior(posterior, idata)
     if compute_convergence_checks and (found := diagnose(idata)):
         warnings.warn(
             f"Do not trust these draws yet: {'; '.join(found)}.", ConvergenceWarning, stacklevel=3

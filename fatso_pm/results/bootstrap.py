@@ -1,12 +1,12 @@
 """The modes of resampled data, as users read them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
 
-from fatso_pm.errors import number
 from fatso_pm.results.fit import SHOWN_ROWS, Fit
+from fatso_pm.results.reporting import as_ratios, interval_ends, percent
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,13 +37,13 @@ class Bootstrap:
         """The share of resamples in which each predictor is selected."""
         return (self.draws[self.fit.coef.index] != 0).mean().rename("frequency")
 
-    def interval(self, prob: float = 0.95) -> pd.DataFrame:
+    def interval(self, prob: float | None = None) -> pd.DataFrame:
         """Return percentile intervals.
 
         Parameters
         ----------
-        prob : float
-            The share of resamples inside each.
+        prob : float, optional
+            The share of resamples inside each. The default is ArviZ's, 0.89.
 
         Returns
         -------
@@ -55,16 +55,17 @@ class Bootstrap:
         ValueError
             If ``prob`` is not between 0 and 1.
         """
-        tail = (1 - number("prob", prob, 0, 1)) / 2
-        return self.draws.quantile([tail, 1 - tail]).T.set_axis(["lower", "upper"], axis=1)
+        return self.draws.quantile(interval_ends(prob)).T.set_axis(["lower", "upper"], axis=1)
 
-    def summary(self, prob: float = 0.95) -> pd.DataFrame:
+    def summary(self, prob: float | None = None, *, exponentiate: bool = False) -> pd.DataFrame:
         """Return the estimate, standard error, interval and selection frequency of each.
 
         Parameters
         ----------
-        prob : float
-            The share of resamples inside each interval.
+        prob : float, optional
+            The share of resamples inside each interval. The default is ArviZ's, 0.89.
+        exponentiate : bool
+            Whether to give odds, rate or hazard ratios.
 
         Returns
         -------
@@ -74,10 +75,13 @@ class Bootstrap:
         Raises
         ------
         ValueError
-            If ``prob`` is not between 0 and 1.
+            If ``prob`` is not between 0 and 1, or the coefficients are not the logs of ratios.
         """
-        estimate = pd.Series(self.fit.optimum.coefficients, self.draws.columns, name="coef")
-        return pd.concat([estimate, self.se, self.interval(prob), self.frequency], axis=1)
+        estimate, shown = self.fit.summary(exponentiate=exponentiate)["coef"], self
+        if exponentiate:
+            ratios = as_ratios(self.fit.problem, self.draws.to_numpy())
+            shown = replace(self, draws=pd.DataFrame(ratios, columns=self.draws.columns))
+        return pd.concat([estimate, shown.se, shown.interval(prob), self.frequency], axis=1)
 
     def plot(self, ax: Any = None, *, most: int = 30) -> Any:
         """Draw how often each predictor is selected, and mark those that the original fit selects.
@@ -100,4 +104,5 @@ class Bootstrap:
     def __repr__(self) -> str:
         failed = f" ({self.failed} more had no mode)" if self.failed else ""
         table = self.summary().to_string(max_rows=SHOWN_ROWS, float_format="{:.4g}".format)
-        return f"Bootstrap of {len(self.draws)} resamples{failed}, with 95% intervals\n{table}"
+        title = f"Bootstrap of {len(self.draws)} resamples{failed}, with {percent(None)} intervals"
+        return f"{title}\n{table}"

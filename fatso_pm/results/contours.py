@@ -10,7 +10,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from fatso_pm.constraints.sets import ConstraintSet
-from fatso_pm.results.figures import BLUE, GREEN, ORANGE, axes, text
+from fatso_pm.results.figures import BESIDE, BLUE, GREEN, ORANGE, axes, text
 from fatso_pm.results.optimum import Optimum
 from fatso_pm.solvers.modes import ModeFinder
 
@@ -102,5 +102,5 @@ def draw_contours(ax: Axes | None, optimum: Optimum, pair: np.ndarray) -> Axes:
     ax.plot(*optimum.coefficients[pair], "o", color="black", zorder=5)
     x_name, y_name = (text(optimum.problem.names[j]) for j in pair)
     ax.set(xlabel=x_name, ylabel=y_name, box_aspect=1)
-    ax.legend(handles=keys, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
+    ax.legend(handles=keys, **BESIDE)
     return ax

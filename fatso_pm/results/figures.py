@@ -12,14 +12,19 @@ from matplotlib.ticker import MaxNLocator
 from fatso_pm.design.grouping import Grouping
 from fatso_pm.errors import count
 from fatso_pm.problem import Problem
+from fatso_pm.results.reporting import interval_ends, percent
 
 BLUE, ORANGE, GREEN, GREY = "#1f6fb2", "#d95f02", "#1b9e77", "#b5b5b5"
+BESIDE: dict[str, Any] = {"loc": "center left", "bbox_to_anchor": (1, 0.5), "frameon": False}
+BAND = 0.18  # the opacity of an interval around a curve
 NAMED_TERMS = 10
+DODGE = 0.5  # the share of a level's width over which its groups are spread
+TICK_CHARACTERS = 55  # as many as fit side by side under a plot
 
 
 def axes(ax: Axes | None, height: float = 4.0) -> Axes:
     """Return the given axes, or those of a new figure."""
-    return ax or plt.subplots(figsize=(6.8, height), layout="constrained")[1]
+    return ax or plt.subplots(figsize=(6.8, height), layout="compressed")[1]
 
 
 def text(label: Any) -> str:
@@ -88,8 +93,7 @@ def draw_path(
         for i, term in enumerate(named)
     ]
     labels = [text(grouping.names[term]) for term in named]
-    place = {"loc": "center left", "bbox_to_anchor": (1, 0.5)}
-    ax.legend(lines, labels, title="in order of entry", frameon=False, **place)
+    ax.legend(lines, labels, title="in order of entry", **BESIDE)
     _value_axis(ax, name)
     ax.set_ylabel(label)
     return ax
@@ -136,10 +140,10 @@ def draw_intervals(
 ) -> Axes:
     """Draw an interval and a mean for each column of draws, beside its entry of the mode."""
     ax = _row_axes(ax, list(mode.index), total)
-    rows, tail = np.arange(len(mode)), (1 - prob) / 2
-    lower, upper = np.quantile(draws, [tail, 1 - tail], axis=0)
+    rows = np.arange(len(mode))
+    lower, upper = np.quantile(draws, interval_ends(prob), axis=0)
     ax.axvline(0, color="black", linewidth=0.6)
-    ax.hlines(rows, lower, upper, BLUE, linewidth=1.5, label=f"{prob:.0%} interval")
+    ax.hlines(rows, lower, upper, BLUE, linewidth=1.5, label=f"{percent(prob)} interval")
     ax.plot(draws.mean(0), rows, "o", color=BLUE, markersize=5, label="posterior mean")
     values = mode.to_numpy()
     for which, face, label in (
@@ -151,6 +155,61 @@ def draw_intervals(
             ax.plot(values[which], rows[which] + 0.25, "D", label=label, **style)
     ax.set_xlabel(axis_label)
     ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, frameon=False, fontsize="small")
+    return ax
+
+
+def _colours(number: int) -> list[str]:
+    return [BLUE, ORANGE, GREEN] if number <= 3 else [f"C{i}" for i in range(number)]
+
+
+def _spelled(value: Any) -> str:
+    return f"{value:g}" if isinstance(value, float) else text(value)
+
+
+def draw_effect(ax: Axes | None, table: pd.DataFrame, is_curve: bool, label: str) -> Axes:
+    """Draw the table of `Regression.effect`: curves with bands, or points with intervals."""
+    ax, (*by, column) = axes(ax), table.columns[:-3]
+    groups = list(table.groupby(by[0], sort=False)) if by else [(None, table)]
+    levels = table[column].drop_duplicates().tolist()
+    colours, handles = _colours(len(groups)), []
+    for i, (_, own) in enumerate(groups):
+        if is_curve and len(levels) > 1:
+            own = own.sort_values(column)
+            x = own[column]
+            ax.fill_between(
+                x, own["lower"], own["upper"], color=colours[i], alpha=BAND, linewidth=0
+            )
+            handles += ax.plot(x, own["mean"], color=colours[i])
+        else:
+            aside = DODGE * (i - (len(groups) - 1) / 2) / len(groups)
+            x = pd.Index(levels).get_indexer(own[column]) + aside
+            ax.vlines(x, own["lower"], own["upper"], colours[i], linewidth=1.5)
+            handles += ax.plot(x, own["mean"], "o", color=colours[i])
+    if not is_curve or len(levels) == 1:
+        ticks = [_spelled(level) for level in levels]
+        is_crowded = len(ticks) * max(map(len, ticks)) > TICK_CHARACTERS
+        slanted = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if is_crowded else {}
+        ax.set_xticks(range(len(ticks)), ticks, **slanted)
+        ax.set_xlim(-0.5, len(ticks) - 0.5)
+    if by:
+        ax.legend(handles, [_spelled(group) for group, _ in groups], title=text(by[0]), **BESIDE)
+    ax.set(xlabel=text(column), ylabel=text(label))
+    return ax
+
+
+def draw_survival(
+    ax: Axes | None, curves: np.ndarray, times: np.ndarray, index: pd.Index, prob: float, name: str
+) -> Axes:
+    """Draw steps with bands, from curves with the axes (draw, row, time)."""
+    ax, order, handles = axes(ax), np.argsort(times), []
+    for own, colour in zip(np.moveaxis(curves, 1, 0), _colours(len(index)), strict=False):
+        x, own = times[order], own[:, order]
+        lower, upper = np.quantile(own, interval_ends(prob), axis=0)
+        ax.fill_between(x, lower, upper, step="post", color=colour, alpha=BAND, linewidth=0)
+        handles += ax.step(x, own.mean(0), where="post", color=colour)
+    title = "row" if index.name is None else text(index.name)
+    ax.legend(handles, [_spelled(label) for label in index], title=title, **BESIDE)
+    ax.set(xlabel=text(name), ylabel=f"survival\nwith {percent(prob)} intervals", ylim=(0, 1.02))
     return ax
 
 

@@ -8,9 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from fatso_pm.errors import one_of
 from fatso_pm.priors import Prior
 from fatso_pm.problem import Problem
 from fatso_pm.results.optimum import Optimum, degrees_of_freedom
+from fatso_pm.results.reporting import as_ratios
+from fatso_pm.results.survival import Curves
 from fatso_pm.solvers.estimate import covariance, signals
 from fatso_pm.solvers.modes import Mode
 
@@ -212,7 +215,7 @@ class Fit:
         parameter = self.optimum.solved.family.parameter
         return {parameter.name: parameter.value} if parameter and parameter.value else {}
 
-    def predict(self, data: Any = None, *, offset: Any = None) -> np.ndarray:
+    def predict(self, data: Any = None, *, offset: Any = None, kind: str = "mean") -> np.ndarray:
         """Return the mean response at new rows, or at the training rows.
 
         Parameters
@@ -221,6 +224,8 @@ class Fit:
             The new rows. Columns are matched by name, and those of an array by position.
         offset : str or array, optional
             Their offsets, if the model has one that is not a column of ``data``.
+        kind : {"mean", "link"}
+            The second gives the linear predictor, such as the log odds, with the offset.
 
         Returns
         -------
@@ -233,7 +238,76 @@ class Fit:
         ValueError
             If a column is absent, a value is missing, a level is new, or a prediction overflows.
         """
-        return self.problem.mean(self.optimum.coefficients, data, offset)
+        X, offset = self.problem.rows_to_predict(data, offset)
+        return self.problem.predict(self.optimum.coefficients, X, offset, kind)
+
+    def residuals(self, kind: str = "response") -> np.ndarray:
+        """Return a residual for each training row.
+
+        Parameters
+        ----------
+        kind : {"response", "deviance"}
+            The response less its mean: for the binomial family as proportions, and for Cox the
+            martingale residual. Or the root of the row's weighted deviance, with that sign.
+
+        Returns
+        -------
+        ndarray of shape (rows,)
+            In the order of `predict` and of `Regression.rows`.
+
+        Raises
+        ------
+        ValueError
+            If the kind is unknown, or the fit is of an estimate, which has no rows.
+        """
+        one_of("kind", kind, ["response", "deviance"])
+        if self.problem.rows is None:
+            raise ValueError("An estimate has no rows, and so no residuals.")
+        family, response = self.optimum.solved.family, self.problem.response
+        eta = self.predict(kind="link")
+        residuals = family.residuals(eta, response)
+        if kind == "response":
+            return residuals
+        deviances = np.maximum(family.deviances(eta, response), 0)  # rounding can take 0 below
+        return np.sign(residuals) * np.sqrt(response.weights * deviances)
+
+    def survival(
+        self, data: Any = None, times: Any = None, *, offset: Any = None, strata: Any = None
+    ) -> pd.DataFrame:
+        """Return the probability of surviving past each time, from Breslow's baseline hazard.
+
+        Parameters
+        ----------
+        data : frame, mapping or array, optional
+            The new rows, as in `predict`. By default the training rows.
+        times : number or array, optional
+            By default the start of the follow-up, and every time that was observed.
+        offset, strata : str or array, optional
+            Those of the new rows, if the model has some that are not columns of ``data``.
+
+        Returns
+        -------
+        DataFrame
+            A row for each row, and a column for each time. A curve is NaN after the last time that
+            was observed in its stratum.
+
+        Raises
+        ------
+        ValueError
+            If the family is not Cox's, a stratum is new, or a time is beyond the whole follow-up;
+            and as `predict` does.
+
+        Examples
+        --------
+        >>> import fatso_pm as fp
+        >>> data = {"x": [0, 1, 0, 1], "time": [1, 1, 2, 2], "died": [1, 1, 0, 0]}
+        >>> fit = fp.Regression("time ~ x", data, family=fp.families.cox("died")).find_map()
+        >>> fit.survival({"x": [0]}, [0.5, 1]).round(3).to_numpy().tolist()
+        [[1.0, 0.607]]
+        """
+        curves = Curves(self.problem, data, times, offset, strata)
+        values = curves.survival(self.optimum.coefficients)
+        return pd.DataFrame(values, curves.index, pd.Index(curves.times, name="time"))
 
     def covariance(self) -> pd.DataFrame:
         """Return the covariance of an unpenalised, unrestricted estimate.
@@ -268,8 +342,13 @@ class Fit:
         matrix = covariance(problem, optimum.x, self.sigma, optimum.estimated)
         return pd.DataFrame(matrix, problem.labels, problem.labels)
 
-    def summary(self) -> pd.DataFrame:
+    def summary(self, *, exponentiate: bool = False) -> pd.DataFrame:
         """Return each coefficient, raw and standardised, and how near it is to being selected.
+
+        Parameters
+        ----------
+        exponentiate : bool
+            Whether to give odds, rate or hazard ratios: for a unit of each column, and for its sd.
 
         Returns
         -------
@@ -278,13 +357,18 @@ class Fit:
             ``abs(x'residual) / threshold`` for a dropped variable, which enters at 1. It includes
             the force of rules that tie coefficients together, and exceeds 1 where only a bound
             holds the variable at zero.
+
+        Raises
+        ------
+        ValueError
+            If ratios are asked of coefficients that are not their logs.
         """
         problem, b = self.problem, self.optimum.coefficients
         standardized = np.full(len(b), np.nan)
         standardized[: problem.p] = problem.scaling.per_sd(b[: problem.p])
         columns = {
-            "coef": b,
-            "standardized": standardized,
+            "coef": as_ratios(problem, b) if exponentiate else b,
+            "standardized": as_ratios(problem, standardized) if exponentiate else standardized,
             "selected": b != 0,
             "nearness": self.evidence.nearness,
         }

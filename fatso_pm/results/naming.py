@@ -7,10 +7,15 @@ import numpy as np
 import xarray as xr
 
 from fatso_pm.constraints.labels import INTERCEPT
+from fatso_pm.errors import listing
 from fatso_pm.problem import Problem
 
+LINEAR_PREDICTOR, OFFSET, TRIALS = "linear_predictor", "obs_offset", "obs_trials"
+# The draws of a user's own model are known by data of this name, which have one of two values.
+OWN_LIKELIHOOD, AS_GIVEN, WITHOUT_INTERCEPT = "own_likelihood", 1, 2
 _TAKEN = {"beta", "sigma", "strength", "coefficients", "X", INTERCEPT}
 _TAKEN |= {"predictor", "coefficient", "obs", "chain", "draw", "mean", "working_scale"}
+_TAKEN |= {LINEAR_PREDICTOR, OFFSET, TRIALS}
 
 
 def observed_name(problem: Problem) -> str:
@@ -21,15 +26,46 @@ def observed_name(problem: Problem) -> str:
     return f"{name}_observed" if name in taken or name.endswith("__") else name
 
 
+def _own_prefix(problem: Problem, idata: Any) -> str | None:
+    """Return what starts the regression's names in a model of the user's, or None in any other."""
+    data = idata["constant_data"].data_vars if "constant_data" in idata.children else ()
+    marked = [name.removesuffix(OWN_LIKELIHOOD) for name in data if name.endswith(OWN_LIKELIHOOD)]
+    if len(marked) <= 1:
+        return marked[0] if marked else None
+    coords = idata["posterior"].coords
+    matching = [at for at in marked if list(coords[f"{at}predictor"].values) == problem.names]
+    if len(matching) > 1:
+        raise ValueError(
+            f"Cannot tell which of {listing(f'{at}beta' for at in matching)} is this "
+            "regression's, since they have the same predictors. Use az.summary(idata)."
+        )
+    return (matching or marked)[0]
+
+
+def has_own_likelihood(problem: Problem, idata: Any) -> bool:
+    """Say whether the draws come from a model that the user built on `linear_predictor`."""
+    return _own_prefix(problem, idata) is not None
+
+
+def posterior_of(problem: Problem, idata: Any) -> xr.Dataset:
+    """Return the posterior, without the prefix that a named model gave this regression's part."""
+    if "posterior" not in getattr(idata, "children", ()):
+        raise ValueError("idata must be a posterior of this regression, as sample() returns it.")
+    posterior = idata["posterior"].to_dataset()
+    if not (prefix := _own_prefix(problem, idata)):
+        return posterior
+    own = {n: n.removeprefix(prefix) for n in posterior.variables if n.startswith(prefix)}
+    return posterior.drop_vars(own.values(), errors="ignore").rename(own)
+
+
 def coefficient_draws(problem: Problem, idata: Any) -> np.ndarray:
     """Return the draws with the axes (chain, draw, coefficient), the intercept last."""
-    posterior = idata["posterior"] if "posterior" in getattr(idata, "children", ()) else None
-    if posterior is None:
-        raise ValueError("idata must be a posterior of this regression, as sample() returns it.")
+    posterior = posterior_of(problem, idata)
     # Draws that pm.sample made from build_model() do not name their family.
     if (family := posterior.attrs.get("family")) not in (None, repr(problem.family)):
         raise ValueError(f"idata is of the family {family}; this regression has {problem.family}.")
-    for name in ["beta", INTERCEPT] if problem.matrix.intercept else ["beta"]:
+    is_centred = is_without_intercept(problem, idata)
+    for name in ["beta", INTERCEPT] if problem.matrix.intercept and not is_centred else ["beta"]:
         if name not in posterior:
             raise ValueError(f"idata has no {name!r}, which var_names may have left out.")
     if sorted(map(str, posterior["predictor"].values)) != sorted(problem.names):
@@ -39,7 +75,22 @@ def coefficient_draws(problem: Problem, idata: Any) -> np.ndarray:
         raise ValueError("idata has draws that are not finite, as an interrupted run leaves them.")
     if not problem.matrix.intercept:
         return beta
-    return np.concatenate([beta, posterior[INTERCEPT].to_numpy()[..., None]], axis=-1)
+    # A model that was built without the intercept has the one that centres the columns.
+    intercept = -beta @ problem.scaling.means if is_centred else posterior[INTERCEPT].to_numpy()
+    return np.concatenate([beta, intercept[..., None]], axis=-1)
+
+
+def is_without_intercept(problem: Problem, idata: Any) -> bool:
+    """Say whether the draws come from ``linear_predictor(intercept=False)``, which dropped one."""
+    if (prefix := _own_prefix(problem, idata)) is None:
+        return False
+    return bool(idata["constant_data"][prefix + OWN_LIKELIHOOD].item() == WITHOUT_INTERCEPT)
+
+
+def by_draw(idata: Any, values: np.ndarray, **coords: Any) -> xr.DataArray:
+    """Label values by the chains and the draws of a posterior, and then by these coords."""
+    coords = {name: idata["posterior"][name].values for name in ("chain", "draw")} | coords
+    return xr.DataArray(values, coords, tuple(coords))
 
 
 def parameter_draws(problem: Problem, idata: Any) -> Any:

@@ -128,12 +128,12 @@ class Selection:
         """The intercept's posterior mean, or 0.0 if the model has none."""
         return float(np.mean(self.draws.scalars.get(INTERCEPT, 0.0)))
 
-    def predict(self, data: Any = None, *, offset: Any = None) -> np.ndarray:
+    def predict(self, data: Any = None, *, offset: Any = None, kind: str = "mean") -> np.ndarray:
         """Return the mean response at new rows or at the training rows, averaged over the draws.
 
         Parameters
         ----------
-        data, offset
+        data, offset, kind
             As in `Fit.predict`.
 
         Returns
@@ -151,7 +151,8 @@ class Selection:
             b = np.dstack([b, self.draws.scalars[INTERCEPT]])
         b, (X, offset) = b.reshape(-1, problem.size), problem.rows_to_predict(data, offset)
         pieces = np.array_split(b, min(len(b), 1 + len(b) * X.shape[0] // MEANS_AT_ONCE))
-        return np.sum([problem.mean_at(piece, X, offset).sum(0) for piece in pieces], 0) / len(b)
+        sums = [problem.predict(piece, X, offset, kind).sum(0) for piece in pieces]
+        return np.sum(sums, 0) / len(b)
 
     def summary(self) -> pd.DataFrame:
         """Return a row for each term, from the surest down.

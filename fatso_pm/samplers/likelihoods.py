@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fatso_pm.compiling import kernel
-from fatso_pm.families.compiled import LikelihoodTerm, RiskSets
+from fatso_pm.families.compiled import ROOT, LikelihoodTerm, RiskSets
 from fatso_pm.linalg import add_multiple, dot
 from fatso_pm.samplers.records import (
     NO_FLOATS,
@@ -62,7 +62,11 @@ def linear_predictor_gradient(design: Any, d_eta: np.ndarray, d_b: np.ndarray) -
 class RiskFactors(NamedTuple):
     """The fields of `RiskSets` that the partial likelihood reads. By default there are none."""
 
-    group: Integers = NO_INTEGERS
+    parent: Integers = NO_INTEGERS
+    rows: Integers = NO_INTEGERS
+    nodes: Integers = NO_INTEGERS
+    events: Integers = NO_INTEGERS
+    event_nodes: Integers = NO_INTEGERS
     time: Integers = NO_INTEGERS
     counts: Floats = NO_FLOATS
     fraction: Floats = NO_FLOATS
@@ -72,7 +76,8 @@ def risk_factors(sets: RiskSets | None) -> RiskFactors:
     """Return a family's risk sets as the density reads them."""
     if sets is None:
         return RiskFactors()
-    return RiskFactors(sets.group, sets.time, sets.count, sets.fraction)
+    forest = sets.parent, sets.rows, sets.nodes, sets.events, sets.event_nodes
+    return RiskFactors(*forest, sets.time, sets.count, sets.fraction)
 
 
 class Observed(NamedTuple):
@@ -210,36 +215,43 @@ def binomial(data: Any, eta: np.ndarray, d_eta: np.ndarray) -> float:
 def cox(data: Any, eta: np.ndarray, d_eta: np.ndarray) -> float:
     """Return ``sum(w * status * eta) - sum(count * log(at_risk - fraction * failing))``.
 
-    The second sum is over the factors. ``at_risk`` adds up ``w * exp(eta)`` over the rows that last
-    until a factor's time, and ``failing`` over those with an event then. Times run from the latest.
-    See docs/mathematics.md, "The partial likelihood".
+    The second sum is over the factors. ``at_risk`` adds up ``w * exp(eta)`` over the members of a
+    factor's node and of its ancestors, and ``failing`` over the events there. See `RiskSets`, and
+    docs/mathematics.md, "The partial likelihood".
     """
-    status, weights, group = floats(data.y), floats(data.weights), integers(data.risks.group)
-    time, counts = integers(data.risks.time), floats(data.risks.counts)
-    fraction = floats(data.risks.fraction)
-    rows, largest, total = len(eta), eta.max(), 0.0
-    risk, at_risk, failing = np.empty(rows), np.zeros(rows), np.zeros(rows)
-    for i in range(rows):
-        total += weights[i] * status[i] * (eta[i] - largest)
+    sets, status, weights = data.risks, floats(data.y), floats(data.weights)
+    parent, rows, nodes = integers(sets.parent), integers(sets.rows), integers(sets.nodes)
+    events, event_nodes = integers(sets.events), integers(sets.event_nodes)
+    time, counts, fraction = integers(sets.time), floats(sets.counts), floats(sets.fraction)
+    largest, total, risk = eta.max(), 0.0, np.empty(len(eta))
+    for i in range(len(eta)):
+        d_eta[i] = weights[i] * status[i]
+        total += d_eta[i] * (eta[i] - largest)
         risk[i] = weights[i] * math.exp(eta[i] - largest)
-        at_risk[group[i]] += risk[i]
-        failing[group[i]] += status[i] * risk[i]
-    for t in range(1, rows):
-        at_risk[t] += at_risk[t - 1]
+    at_risk, failing = np.zeros(len(parent)), np.zeros(len(parent))
+    for i in range(len(rows)):
+        at_risk[nodes[i]] += risk[rows[i]]
+    for i in range(len(events)):
+        failing[event_nodes[i]] += risk[events[i]]
+    for node in range(len(parent)):
+        if parent[node] != ROOT:
+            at_risk[node] += at_risk[parent[node]]
 
     # The gradient in at_risk is minus the hazard, and that in failing is the tie correction.
-    hazard, tie_correction = np.zeros(rows), np.zeros(rows)
+    hazard, tie_correction = np.zeros(len(parent)), np.zeros(len(parent))
     for factor in range(len(time)):
         t = time[factor]
         denominator = at_risk[t] - fraction[factor] * failing[t]
         total -= counts[factor] * math.log(denominator)
         hazard[t] += counts[factor] / denominator
         tie_correction[t] += counts[factor] * fraction[factor] / denominator
-    for t in range(rows - 2, -1, -1):
-        hazard[t] += hazard[t + 1]
-    for i in range(rows):
-        expected = risk[i] * (hazard[group[i]] - status[i] * tie_correction[group[i]])
-        d_eta[i] = weights[i] * status[i] - expected
+    for node in range(len(parent) - 1, -1, -1):
+        if parent[node] != ROOT:
+            hazard[parent[node]] += hazard[node]
+    for i in range(len(rows)):
+        d_eta[rows[i]] -= risk[rows[i]] * hazard[nodes[i]]
+    for i in range(len(events)):
+        d_eta[events[i]] += risk[events[i]] * tie_correction[event_nodes[i]]
     return total
 
 

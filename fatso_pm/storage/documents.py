@@ -13,7 +13,7 @@ from scipy import sparse
 
 from fatso_pm.errors import StorageError
 
-FORMAT = 2
+FORMAT = 3
 RELEASE = version("fatso_pm")
 Plain = dict[str, Any]
 
@@ -59,6 +59,19 @@ def _from_format_1(value: Any) -> Any:
     return {key: _from_format_1(item) for key, item in value.items()} | terms
 
 
+def _from_format_2(value: Any) -> Any:
+    """Add what format 3 brought: strata, entry times, and the data's own columns."""
+    if isinstance(value, list):
+        return [_from_format_2(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if {"status", "trials", "rates"} <= value.keys():
+        return value | {"stratum": None, "strata": None, "entry": None}
+    if value.keys() == {"predictors", "terms", "dtypes", "examples"}:
+        return value | {"training": None}
+    return {key: _from_format_2(item) for key, item in value.items()}
+
+
 def unseal(document: Plain) -> tuple[str, Plain]:
     """Return a document's kind and content, if this release can read it and it is whole."""
     if document["format"] > FORMAT:
@@ -69,7 +82,9 @@ def unseal(document: Plain) -> tuple[str, Plain]:
     kind, content = document["kind"], document["content"]
     if document["format"] < 1 or document["checksum"] != _checksum([kind, content]):
         raise StorageError("It is damaged: its contents do not match their checksum.")
-    return kind, _from_format_1(content) if document["format"] == 1 else content
+    for migrate in (_from_format_1, _from_format_2)[document["format"] - 1 :]:
+        content = migrate(content)
+    return kind, content
 
 
 def write_matrix(matrix: Any) -> Any:

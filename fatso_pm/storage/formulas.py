@@ -140,15 +140,21 @@ def write_formula(encoder: FormulaEncoder) -> Plain:
         "terms": [_write_term(term) for term in encoder.terms],
         "dtypes": {name: _write_dtype(dtype) for name, dtype in encoder.dtypes.items()},
         "examples": write_frame(encoder.examples),
+        "training": write_frame(encoder.training),
     }
+
+
+def _read_rows(plain: Plain | None, dtypes: dict[str, Any]) -> pd.DataFrame | None:
+    if (frame := read_frame(plain)) is None:
+        return None
+    categorical = (name for name in frame if isinstance(dtypes[name], pd.CategoricalDtype))
+    return frame.astype({name: dtypes[name] for name in categorical})
 
 
 def read_formula(plain: Plain) -> FormulaEncoder:
     """Invert `write_formula`."""
     predictors = {name: _read_predictor(p) for name, p in plain["predictors"].items()}
     dtypes = {name: _read_dtype(dtype) for name, dtype in plain["dtypes"].items()}
-    examples = read_frame(plain["examples"])
-    if examples is not None:
-        categorical = (name for name in examples if isinstance(dtypes[name], pd.CategoricalDtype))
-        examples = examples.astype({name: dtypes[name] for name in categorical})
-    return FormulaEncoder([_read_term(t, predictors) for t in plain["terms"]], dtypes, examples)
+    terms = [_read_term(term, predictors) for term in plain["terms"]]
+    frames = (_read_rows(plain[key], dtypes) for key in ("examples", "training"))
+    return FormulaEncoder(terms, dtypes, *frames)

@@ -147,6 +147,9 @@ def _write_response(response: Response) -> Plain:
         "status": response.status,
         "event": response.event,
         "rates": response.rates,
+        "stratum": response.stratum,
+        "strata": response.strata,
+        "entry": response.entry,
     }
 
 
@@ -159,6 +162,9 @@ def _read_response(plain: Plain) -> Response:
         status=plain["status"],
         event=plain["event"],
         rates=plain["rates"],
+        stratum=plain["stratum"],
+        strata=plain["strata"],
+        entry=plain["entry"],
     )
 
 

@@ -28,7 +28,7 @@ BATCH = 20  # resamples in one task for a worker
 
 def _renumbered(observations: Observations, counts: np.ndarray) -> Observations:
     """Return the same observations, numbered as the rows of a resample with these counts."""
-    numbered = Sample(np.arange(len(counts)), observations.distinct.response)
+    numbered = Sample(np.arange(len(observations.distinct.rows)), observations.distinct.response)
     drawn = replace(observations, distinct=numbered).sample(counts, 1.0).rows
     numbered = numbered._replace(rows=np.searchsorted(drawn, numbered.rows))
     return replace(observations, distinct=numbered)

@@ -15,6 +15,7 @@ from fatso_pm.errors import ConvergenceError
 from fatso_pm.observations import Observations, Sample
 from fatso_pm.problem import Problem
 from fatso_pm.solvers.estimate import WEAK_RIDGE, closest_fit
+from fatso_pm.tuning.matched_sets import as_matched_sets
 
 # With this many rows for each coefficient, a fold of whole rows resembles the rest.
 ROWS_PER_COEFFICIENT = 20
@@ -93,8 +94,8 @@ def _as_table(problem: Problem, rows: Observations) -> CountTable | None:
 
 
 def observations_of(problem: Problem) -> Observations:
-    """Return what folds and resamples deal: the rows' observations, or a table's events."""
+    """Return what folds and resamples deal: the rows' observations, a table's events, or sets."""
     rows = Observations.of(problem)
     if problem.family.adds_up_events(problem.response):
         return _as_table(problem, rows) or rows
-    return rows
+    return as_matched_sets(rows) or rows

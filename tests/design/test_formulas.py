@@ -262,8 +262,8 @@ def test_a_table_has_the_knots_means_and_levels_of_its_long_form(role):
     "formula, message",
     [
         ("y ~ x + offset(log(n))", "Pass offset="),
-        ("y ~ x + strata(g)", "strata are not supported.*unpenalized"),
-        ("y ~ x + (1|g)", "Random effects.*model of your own"),
+        ("y ~ x + strata(g)", r"families.cox\(event=..., strata="),
+        ("y ~ x + (1|g)", "Random effects.*linear_predictor"),
         ("y ~ x + (1 + x || g)", "Random effects"),
         ("Surv(y, flag) ~ x", r"families.cox\(event"),
         ("cbind(n, n) ~ x", r"families.binomial\(trials"),
@@ -292,7 +292,7 @@ def test_what_is_not_supported_says_so(formula, message):
     "family", ["beta", "nbinomial", "multinomial", "quasipoisson", "gamma", "ordinal"]
 )
 def test_an_unsupported_family_is_not_taken_for_a_slip(family):
-    with pytest.raises(ValueError, match="has no family.*model of your own"):
+    with pytest.raises(ValueError, match="has no family.*linear_predictor"):
         fp.Regression("y ~ x", frame(), family=family)
 
 

@@ -72,6 +72,11 @@ def stored_objects():
         "cox fit": formula(
             plain, family=families.cox("status"), prior=priors.ridge(k=2)
         ).find_map(),
+        "stratified cox fit": formula(
+            "a + b",
+            family=families.cox("status", strata=["dose", "w"], entry=DATA["y"] - 2 - DATA["e"]),
+            prior=priors.ridge(k=2),
+        ).find_map(),
         "negative binomial fit": formula(
             "d", "count", family="negative_binomial", prior=priors.ridge(k=2)
         ).find_map(),
@@ -101,7 +106,7 @@ def numbers(name, stored):
         table = stored.table.drop(columns="optimality").reset_index()
         return {"coef": stored.coef.to_numpy().tolist(), "table": table.to_numpy().tolist()}
     if kind == "Bootstrap":
-        return {"summary": stored.summary().to_numpy().tolist()}
+        return {"summary": stored.summary(prob=0.95).to_numpy().tolist()}
     if kind == "Selection":
         table = stored.summary()[["inclusion", "chance_false"]].to_numpy()
         return {
@@ -118,6 +123,8 @@ def numbers(name, stored):
     }
     if "whole terms" in name or "named groups" in name:
         found["names"] += stored.selected_terms
+    if "stratified" in name:
+        found["survival"] = stored.survival(DATA.head(), [0, 1, 2]).to_numpy().tolist()
     if "negative binomial" in name:
         found["alpha"] = stored.parameters["alpha"]
     if stored.tuning is not None:

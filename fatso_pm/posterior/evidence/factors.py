@@ -14,11 +14,11 @@ from fatso_pm.posterior.evidence.masses import Mass, Masses, dimension_of, witho
 from fatso_pm.posterior.evidence.runs import MOST_DIVERGENT
 from fatso_pm.posterior.hyperpriors import Hyperpriors
 from fatso_pm.posterior.shrinkage import as_density
+from fatso_pm.results.reporting import interval_ends
 from fatso_pm.transforms.chart import require_chartable
 from fatso_pm.tuning.parallel import one_thread
 
 COLUMNS = ["prior_mass", "posterior_mass", "bayes_factor", "against_complement", "mcse"]
-INTERVAL = (0.055, 0.945)  # ArviZ's default, which `Regression.summary` has too
 MOST_ERROR = 0.1
 
 
@@ -100,7 +100,7 @@ def _contrast(equalities: ConstraintSet, draws: np.ndarray) -> list:
     """Return the equality that is furthest from holding, and its left side less its right."""
     gaps = (apply(equalities.A, draws) - equalities.b).reshape(-1, len(equalities))
     worst = np.argmax(np.abs(gaps.mean(0)) / np.maximum(gaps.std(0), np.finfo(float).tiny))
-    return [equalities.labels[int(worst)], *np.quantile(gaps[:, worst], INTERVAL)]
+    return [equalities.labels[int(worst)], *np.quantile(gaps[:, worst], interval_ends(None))]
 
 
 def _warn_if_rough(table: pd.DataFrame, divergent: float) -> None:

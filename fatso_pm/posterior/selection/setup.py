@@ -234,7 +234,11 @@ class Setup:
     def _shear(self, weights: np.ndarray, thetas: list[np.ndarray]) -> None:
         """Take out of each column what the unpenalised ones explain, so that it can enter alone."""
         first, n = self.coordinates.starts[-1], len(self.observed.y)
-        if not self.problem.family.has_intercept:  # the level is then free, and costs nothing
+        # Without an intercept, the level of each stratum is free and costs nothing.
+        if (stratum := self.problem.response.stratum) is not None:
+            means = self.problem.response.stratum_means(weights[:n]) @ self.columns[:, :n].T
+            self.columns[:, :n] -= means[stratum].T
+        elif not self.problem.family.has_intercept:
             self.columns[:, :n] -= np.average(self.columns[:, :n], 1, weights[:n])[:, None]
         free = first + np.flatnonzero(~self.coordinates.rules.involved[first:])
         weighted = self.columns[free] * weights
