@@ -13,7 +13,7 @@ from fatso_pm.results.contours import draw_contours
 from fatso_pm.results.effects import effect
 from fatso_pm.results.figures import coefficient_axis, draw_effect, draw_intervals, draw_survival
 from fatso_pm.results.naming import coefficient_draws, has_own_likelihood
-from fatso_pm.results.predictive import survival
+from fatso_pm.results.predictive import survival_draws
 from fatso_pm.results.reporting import interval_probability, percent
 from fatso_pm.results.survival import Curves
 
@@ -128,10 +128,10 @@ def plot_effect(
     reg: Regression,
     idata: Any,
     column: str,
-    ax: Axes | None = None,
-    *,
     by: str | None = None,
     values: Any = None,
+    *,
+    ax: Axes | None = None,
     prob: float | None = None,
     data: Any = None,
 ) -> Axes:
@@ -158,7 +158,7 @@ def plot_effect(
         As `Regression.effect` does.
     """
     problem = _problem_of(reg)
-    found = effect(problem, coefficient_draws(problem, idata), column, by, values, prob, data)
+    found = effect(problem, idata, column, by, values, prob, data)
     label = problem.family.mean_label(problem.response_name, problem.response)
     if has_own_likelihood(problem, idata):
         label = f"the formula's part of {label}"
@@ -169,9 +169,9 @@ def plot_survival(
     reg: Regression,
     idata: Any,
     data: Any,
-    ax: Axes | None = None,
     *,
-    times: Any = None,
+    ax: Axes | None = None,
+    start: float | None = None,
     prob: float | None = None,
     offset: Any = None,
     strata: Any = None,
@@ -183,7 +183,7 @@ def plot_survival(
     ----------
     reg : Regression
         A Cox model.
-    idata, data, times, offset, strata, random_seed
+    idata, data, start, offset, strata, random_seed
         As in `Regression.survival`. The index of ``data`` names the curves.
     ax : matplotlib Axes, optional
         Where to draw; by default a new figure.
@@ -200,13 +200,13 @@ def plot_survival(
         Beyond ten rows, and as `Regression.survival` does.
     """
     problem, prob = _problem_of(reg), interval_probability(prob)
-    curves = Curves(problem, data, times, offset, strata)
+    b = survival_draws(problem, idata).reshape(-1, problem.size)
+    curves = Curves(problem, data, None, start, offset, strata)
     if len(curves.index) > MOST_CURVES:
         raise ValueError(f"A plot has room for {MOST_CURVES} rows; data has {len(curves.index)}.")
-    if times is None:
-        curves.times = np.unique(np.quantile(curves.times, STEPS, method="lower"))
-    draws = survival(curves, idata, None, np.random.default_rng(random_seed)).to_numpy()
-    draws = draws.reshape(-1, *draws.shape[2:])
+    if len(curves.times) > len(STEPS):
+        curves.times = np.quantile(curves.times, STEPS, method="lower")
+    draws = curves.survival(b, np.random.default_rng(random_seed))
     return draw_survival(ax, draws, curves.times, curves.index, prob, problem.response_name)
 
 

@@ -903,7 +903,7 @@ class Regression:
             Another, which every row is given each value of too. A measurement with more than ten
             values is set to its quartiles.
         values : array, optional
-            Those of ``column``: by default its levels, or 50 points across its range.
+            Those of ``column``: by default its levels, or up to 50 points across its range.
         prob : float, optional
             The probability of the equal-tailed interval. The default is ArviZ's, 0.89.
         data : frame, optional
@@ -928,10 +928,8 @@ class Regression:
         [1.0, 5.0]
         """
         from fatso_pm.results.effects import effect
-        from fatso_pm.results.naming import coefficient_draws
 
-        draws = coefficient_draws(self._problem, idata)
-        return effect(self._problem, draws, column, by, values, prob, data).table
+        return effect(self._problem, idata, column, by, values, prob, data).table
 
     def survival(
         self,
@@ -939,6 +937,7 @@ class Regression:
         data: Any = None,
         times: Any = None,
         *,
+        start: float | None = None,
         offset: Any = None,
         strata: Any = None,
         draw_baseline: bool = True,
@@ -950,7 +949,7 @@ class Regression:
         ----------
         idata : DataTree
             A result of `sample`, or the ``idata`` of `select`.
-        data, times, offset, strata
+        data, times, start, offset, strata
             As in `Fit.survival`.
         draw_baseline : bool
             Whether each draw has a baseline hazard from its posterior, whose mean is Breslow's.
@@ -969,11 +968,16 @@ class Regression:
             If ``idata`` is another regression's, beyond 100 million values, and as `Fit.survival`
             does.
         """
-        from fatso_pm.results.predictive import survival
+        from fatso_pm.results.naming import by_draw
+        from fatso_pm.results.predictive import survival_draws
 
-        curves = Curves(self._problem, data, times, offset, strata)
-        rng = np.random.default_rng(random_seed) if draw_baseline else None
-        return survival(curves, idata, self.rows if data is None else None, rng)
+        draws = survival_draws(self._problem, idata)
+        curves = Curves(self._problem, data, times, start, offset, strata)
+        values = curves.survival(
+            draws, np.random.default_rng(random_seed) if draw_baseline else None
+        )
+        rows = self.rows if data is None else np.arange(len(curves.index))
+        return by_draw(idata, values, obs=rows, time=curves.times).rename("survival")
 
     def predict(
         self,

@@ -4,6 +4,7 @@ from collections import Counter
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.linear_model import lars_path
 
@@ -118,3 +119,57 @@ def test_contours(reg, ax):
     np.testing.assert_allclose(wall[:, 0], 0.3)
     with pytest.raises(ValueError, match="Did you mean 'x3'"):
         plots.plot_contours(fit, "x33")
+
+
+def assert_nothing_is_clipped(ax):
+    ax.figure.canvas.draw()
+    drawn, page = ax.get_tightbbox(), ax.figure.bbox
+    assert page.contains(*drawn.min) and page.contains(*drawn.max)
+    plt.close("all")
+
+
+@pytest.mark.parametrize("rules", [(), "lcavol <= lweight"])
+def test_the_contours_labels_and_legend_fit(rules):
+    fit = fp.Regression("lpsa ~ .", load("prostate_1996"), constraints=rules).find_map()
+    assert_nothing_is_clipped(plots.plot_contours(fit))
+
+
+def test_the_esoph_dose_response_from_frame_to_figure():
+    esoph, family = load("esoph"), fp.families.binomial(trials="trials")
+    formula, rule = "cases ~ C(age_level) + C(alc_level)", fp.constraints.increasing("C(alc_level)")
+    reg = fp.Regression(formula, esoph, family=family, constraints=rule)
+    idata = reg.sample(random_seed=1, quiet=True)
+    ax = plots.plot_effect(reg, idata, "alc_level")
+
+    table = reg.effect(idata, "alc_level")
+    np.testing.assert_allclose(ax.lines[0].get_ydata(), table["mean"])
+    ends = np.array(ax.collections[0].get_segments())[..., 1]
+    np.testing.assert_allclose(ends, table[["lower", "upper"]])
+    assert shown(ax.get_xticklabels()) == list("1234") and table["mean"].is_monotonic_increasing
+    assert ax.get_ylabel() == "probability of cases\nwith 89% intervals"
+    assert_nothing_is_clipped(ax)
+
+
+def test_the_wage_curve_by_sex_from_frame_to_figure():
+    wages = load("cps1985").eval("sex = female").replace({"sex": {0: "_men", 1: r"$\women$"}})
+    reg = fp.Regression("log(wage) ~ bs(age, df=4) * sex + education", wages)
+    idata = reg.sample(random_seed=1, quiet=True)
+    ax = plots.plot_effect(reg, idata, "age", by="sex")
+
+    assert shown(ax.get_legend().get_texts()) == [r"$\women$", "_men"]
+    women, men = (line.get_ydata() for line in ax.lines)
+    np.testing.assert_allclose(np.r_[women, men], reg.effect(idata, "age", by="sex")["mean"])
+    assert 0.2 < (men - women)[20:35].mean() < 0.4 and len(ax.collections) == 2
+    assert_nothing_is_clipped(ax)
+
+
+def test_the_veteran_survival_curves_from_frame_to_figure():
+    veteran, family = load("veteran"), fp.families.cox("status", strata="trt")
+    reg = fp.Regression("time ~ karno + age", veteran, family=family)
+    patients = pd.DataFrame({"karno": [40, 80], "age": 60, "trt": 1}, ["frail", "well"])
+    ax = plots.plot_survival(reg, reg.sample(random_seed=1, quiet=True), patients)
+
+    assert shown(ax.get_legend().get_texts()) == ["frail", "well"]
+    curves = [line.get_ydata() for line in ax.lines]
+    np.testing.assert_allclose(curves, reg.find_map().survival(patients), atol=0.04)
+    assert_nothing_is_clipped(ax)

@@ -40,7 +40,7 @@ def read_strata(columns: dict[str, pd.Series]) -> tuple[np.ndarray, list[tuple]]
     """Return the number of each row's stratum, and the label of each number."""
     for role, column in columns.items():
         if column.dtype == object:
-            require_distinct(role, column.unique(), "or make it categorical")
+            require_distinct(role, column.unique(), "or number the strata")
     of_rows = _labels(list(columns.values()))
     labels = sorted(set(of_rows), key=str)
     return find_strata(list(columns.values()), labels), labels

@@ -23,7 +23,14 @@ from fatso_pm.distributions.supported import on_support
 from fatso_pm.distributions.transform import SetTransform
 from fatso_pm.posterior.coefficients import Coefficients
 from fatso_pm.posterior.plan import Posterior
-from fatso_pm.results.naming import LINEAR_PREDICTOR, OFFSET, TRIALS, observed_name
+from fatso_pm.results.naming import (
+    DESIGN_KEY,
+    LINEAR_PREDICTOR,
+    OFFSET,
+    TRIALS,
+    design_key,
+    observed_name,
+)
 from fatso_pm.transforms.chart import make_chart
 from fatso_pm.transforms.placement import place_prior
 
@@ -244,6 +251,7 @@ def add_linear_predictor(posterior: Posterior, of_family: Any, intercept: bool =
         level = -pt.dot(constant(problem.scaling.means), beta)
     elif not problem.family.has_intercept:
         level = -pt.dot(constant(problem.scaling.means), beta) - problem.response.mean_offset
+    pm.Data(DESIGN_KEY, design_key(problem))
     X = problem.matrix.raw()
     if sparse.issparse(X):
         eta = dot(X, beta) + level

@@ -67,37 +67,35 @@ def linear_predictor(posterior: Posterior, intercept: bool) -> Any:
     return pm.Deterministic(naming.LINEAR_PREDICTOR, eta, dims="obs")
 
 
-def _prefix(problem: Problem, model: pm.Model) -> str:
-    """Return what starts this regression's names in a model."""
-    dims = (dim for dim, labels in model.coords.items() if labels == tuple(problem.names))
-    found = [dim.removesuffix("predictor") for dim in dims if dim.endswith("predictor")]
-    if model.name_for("") in found:
-        return model.name_for("")
-    if len(found) != 1:
-        raise ValueError(
-            f"This model has {len(found)} linear predictors with this regression's columns. Call "
-            "set_data inside the model in which linear_predictor was called."
-        )
-    return found[0]
-
-
-def set_data(problem: Problem, data: Any, offset: Any, trials: Any) -> None:
-    """Do the work of `Regression.set_data`."""
-    model = _model_in_context("set_data")
-    prefix, variables = _prefix(problem, model), model.root.named_vars
-    if prefix + "X" not in variables:
+def _new_values(problem: Problem, names: set[str], data: Any, offset: Any, trials: Any) -> dict:
+    """Return the values of those of the regression's data that a model has, by these ``names``."""
+    if "X" not in names:
         raise ValueError("Sparse columns are constants of the model. Fit it to a dense array.")
     for name, role, given in [(naming.OFFSET, "offset", offset), (naming.TRIALS, "trials", trials)]:
-        if given is not None and prefix + name not in variables:
-            raise ValueError(
-                f"The regression put no {role} in this model. Set yours by pm.set_data."
-            )
+        if given is not None and name not in names:
+            raise ValueError(f"The regression put no {role} in this model. Use pm.set_data.")
     X, offset = problem.rows_to_predict(data, offset)
     values = {"X": X.toarray() if sparse.issparse(X) else X, naming.OFFSET: offset}
-    if prefix + naming.TRIALS in variables:
+    if naming.TRIALS in names:
         values[naming.TRIALS] = read_trials(problem, data, trials, len(offset))
         if values[naming.TRIALS] is None:
             raise ValueError("The model has trials: new rows need their column or `trials=`.")
-    rows = problem.row_numbers if data is None else np.arange(len(offset))
-    values = {prefix + name: new for name, new in values.items() if prefix + name in variables}
-    pm.set_data(values, model=model.root, coords={"obs": rows})
+    return {name: new for name, new in values.items() if name in names}
+
+
+def set_data(problem: Problem, data: Any, offset: Any, trials: Any) -> None:
+    """Do the work of `Regression.set_data`, for each linear predictor with these very columns."""
+    model, key = _model_in_context("set_data").root, naming.design_key(problem)
+    keys = (each for each in model.data_vars if each.name.endswith(naming.DESIGN_KEY))
+    prefixes = [k.name.removesuffix(naming.DESIGN_KEY) for k in keys if k.get_value() == key]
+    if not prefixes:
+        raise ValueError(
+            "This model has no linear predictor of this regression's data and columns."
+        )
+    for prefix in prefixes:
+        names = {name.removeprefix(prefix) for name in model.named_vars if name.startswith(prefix)}
+        values = _new_values(problem, names, data, offset, trials)
+        rows = problem.row_numbers if data is None else np.arange(len(values["X"]))
+        pm.set_data(
+            {prefix + name: new for name, new in values.items()}, model, coords={"obs": rows}
+        )

@@ -21,8 +21,8 @@ from fatso_pm.results.naming import (
     coefficient_draws,
     has_own_likelihood,
     is_without_intercept,
-    observed_name,
     posterior_of,
+    require_same_data,
 )
 from fatso_pm.results.reporting import as_ratios, interval_probability
 
@@ -77,9 +77,13 @@ def _chosen(rows: list[_Row], var_names: list[str], filter_vars: str | None) -> 
         one_of("filter_vars", filter_vars, ["like", "regex"])
 
     def picked(name: str) -> list[int]:
-        pattern = {None: f"^{re.escape(name)}$", "like": re.escape(name)}.get(filter_vars, name)
+        # A term's name may be spaced in another way than the user's formula.
+        exact = " *".join(map(re.escape, name.replace(" ", "")))
+        pattern = {None: f"^{exact}$", "like": re.escape(name)}.get(filter_vars, name)
         search = re.compile(pattern).search
         found = [i for i, row in enumerate(rows) if any(map(search, (row.label, *row.belongs_to)))]
+        if not found and name == "slack":
+            raise ValueError("var_names has 'slack', but the regression has no inequalities.")
         if not found:
             valid = dict.fromkeys(n for row in rows for n in (*row.belongs_to, row.label))
             raise unknown("name in var_names:", name, valid)
@@ -91,13 +95,6 @@ def _chosen(rows: list[_Row], var_names: list[str], filter_vars: str | None) -> 
     if not chosen:
         raise ValueError(f"var_names leaves no rows: {listing(var_names)}.")
     return chosen
-
-
-def _require_same_data(problem: Problem, idata: Any) -> None:
-    if "observed_data" in idata and (name := observed_name(problem)) in idata["observed_data"]:
-        own = problem.family.observed(problem.response)
-        if not np.array_equal(idata["observed_data"][name], own):
-            raise ValueError("idata is the posterior of other data than this regression's.")
 
 
 def _mode_column(fit: Fit, rules: ConstraintSet, rows: list[_Row], exponentiate: bool) -> pd.Series:
@@ -123,8 +120,7 @@ def summarise(
 ) -> pd.DataFrame:
     """Summarise the coefficients, the parameters and the slack of each inequality."""
     draws, is_own = coefficient_draws(problem, idata), has_own_likelihood(problem, idata)
-    if not is_own:
-        _require_same_data(problem, idata)
+    require_same_data(problem, idata)
     asked = [var_names] if isinstance(var_names, str) else [str(n) for n in var_names or ()]
     # The regression's family says nothing about the link of a user's own likelihood.
     values = (np.exp(draws) if is_own else as_ratios(problem, draws)) if exponentiate else draws

@@ -8,14 +8,15 @@ import pandas as pd
 from pandas.api import types
 from scipy import sparse
 
-from fatso_pm.design.dataset import ArrayEncoder
+from fatso_pm.design.dataset import ArrayEncoder, is_frame
 from fatso_pm.design.frames import as_frame, plain
 from fatso_pm.errors import listing, unknown
 from fatso_pm.problem import Problem
+from fatso_pm.results.naming import coefficient_draws, is_without_intercept, require_same_data
 from fatso_pm.results.reporting import interval_ends
 
 POINTS = 50  # on a curve
-MOST_GROUPS = 10  # values of a numeric `by`; beyond that its quartiles stand for it
+FEW_VALUES = 10  # with more, a count gets an even grid, and a `by` its quartiles
 QUARTILES = [0.25, 0.5, 0.75]
 # Work is draws times rows times points. Draws are thinned towards the usual amount, a few seconds'.
 USUAL_WORK, MAX_WORK, LEAST_DRAWS = 10**9, 2 * 10**10, 500
@@ -52,7 +53,9 @@ def _data_column(encoder: Any, name: Any) -> str:
     """Return the data's column, given its name or that of a factor or a spline made from it."""
     columns = encoder.names if isinstance(encoder, ArrayEncoder) else list(encoder.dtypes)
     if not isinstance(name, str | int):
-        raise TypeError(f"An effect takes the name of one column at a time; got {name!r}.")
+        raise TypeError(
+            f"column and by each name one column, and points go in `values`; got {name!r}."
+        )
     if str(name) in columns:
         return str(name)
     for predictor in _predictors(encoder):
@@ -63,6 +66,9 @@ def _data_column(encoder: Any, name: Any) -> str:
 
 def _rows(problem: Problem, columns: list[str], data: Any) -> _Rows:
     encoder = problem.new_data.encoder
+    if is_frame(data) and (training := getattr(encoder, "training", None)) is not None:
+        # The columns that are about to be set need not be there.
+        data = as_frame(data).assign(**{name: training[name].iloc[0] for name in columns})
     X, offset = problem.rows_to_predict(data, None)
     mass = problem.response.mass if data is None else np.ones(X.shape[0])
     if isinstance(encoder, ArrayEncoder):
@@ -107,8 +113,9 @@ def _factors(encoder: Any, name: str) -> list:
 
 
 def _grid(encoder: Any, column: pd.Series) -> list:
-    """Span a measurement's range."""
-    if types.is_numeric_dtype(column) and not _factors(encoder, str(column.name)):
+    """Span a measurement's range. A small count keeps to its own values."""
+    is_count = column.dtype.kind in "iu" and np.ptp(column) <= FEW_VALUES
+    if types.is_numeric_dtype(column) and not is_count and not _factors(encoder, str(column.name)):
         return np.linspace(column.min(), column.max(), POINTS).tolist()
     # A value between the observed ones could make a level that the model has not seen.
     observed = column.drop_duplicates().sort_values()
@@ -118,7 +125,7 @@ def _grid(encoder: Any, column: pd.Series) -> list:
 def _groups(encoder: Any, column: pd.Series) -> list:
     if (levels := _levels(encoder, column)) is not None:
         return levels
-    if column.nunique() > MOST_GROUPS:
+    if column.nunique() > FEW_VALUES:
         column = column.quantile(QUARTILES, interpolation="lower")
     return column.drop_duplicates().sort_values().tolist()
 
@@ -144,6 +151,8 @@ def _averages(problem: Problem, b: np.ndarray, rows: _Rows, settings: list[dict]
     """Return the mean response over the rows, under each setting of their columns and each draw."""
     averages, step = np.zeros((len(settings), len(b))), AT_ONCE // len(b) + 1
     slopes = b[:, rows.places]
+    # A row for each setting, so that an error lists each bad value once.
+    rows.encoder.encode(pd.DataFrame([rows.frame.iloc[0].to_dict() | each for each in settings]))
     for start in range(0, len(rows.frame), step):
         some = slice(start, start + step)
         frame = rows.frame.iloc[some].reset_index(drop=True)
@@ -161,9 +170,16 @@ def _averages(problem: Problem, b: np.ndarray, rows: _Rows, settings: list[dict]
 
 
 def effect(
-    problem: Problem, draws: np.ndarray, column: Any, by: Any, values: Any, prob: Any, data: Any
+    problem: Problem, idata: Any, column: Any, by: Any, values: Any, prob: Any, data: Any
 ) -> Effect:
-    """Return an effect, given the coefficients' draws and the arguments of `Regression.effect`."""
+    """Return an effect, given the arguments of `Regression.effect`."""
+    draws = coefficient_draws(problem, idata)
+    require_same_data(problem, idata)
+    if is_without_intercept(problem, idata):
+        raise ValueError(
+            "Without its intercept the linear predictor gives no mean response. In your model, "
+            "predict at changed rows with reg.set_data; or see reg.predict(kind='link')."
+        )
     if problem.rows is None:
         raise ValueError("An effect averages over rows, and an estimate has none.")
     ends, encoder = interval_ends(prob), problem.new_data.encoder

@@ -163,7 +163,9 @@ def _colours(number: int) -> list[str]:
 
 
 def _spelled(value: Any) -> str:
-    return f"{value:g}" if isinstance(value, float) else text(value)
+    if isinstance(value, float):
+        return f"{value:.0f}" if value.is_integer() else f"{value:.5g}"
+    return text(value)
 
 
 def draw_effect(ax: Axes | None, table: pd.DataFrame, is_curve: bool, label: str) -> Axes:
@@ -201,9 +203,10 @@ def draw_survival(
     ax: Axes | None, curves: np.ndarray, times: np.ndarray, index: pd.Index, prob: float, name: str
 ) -> Axes:
     """Draw steps with bands, from curves with the axes (draw, row, time)."""
-    ax, order, handles = axes(ax), np.argsort(times), []
+    ax, handles = axes(ax), []
     for own, colour in zip(np.moveaxis(curves, 1, 0), _colours(len(index)), strict=False):
-        x, own = times[order], own[:, order]
+        followed = ~np.isnan(own[0])
+        x, own = times[followed], own[:, followed]
         lower, upper = np.quantile(own, interval_ends(prob), axis=0)
         ax.fill_between(x, lower, upper, step="post", color=colour, alpha=BAND, linewidth=0)
         handles += ax.step(x, own.mean(0), where="post", color=colour)

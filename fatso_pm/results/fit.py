@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from fatso_pm.errors import one_of
 from fatso_pm.priors import Prior
 from fatso_pm.problem import Problem
 from fatso_pm.results.optimum import Optimum, degrees_of_freedom
@@ -260,7 +259,11 @@ class Fit:
         ValueError
             If the kind is unknown, or the fit is of an estimate, which has no rows.
         """
-        one_of("kind", kind, ["response", "deviance"])
+        if kind not in ("response", "deviance"):
+            raise ValueError(
+                f"kind must be 'deviance' or 'response', which for Cox is the martingale residual; "
+                f"got {kind!r}."
+            )
         if self.problem.rows is None:
             raise ValueError("An estimate has no rows, and so no residuals.")
         family, response = self.optimum.solved.family, self.problem.response
@@ -272,7 +275,13 @@ class Fit:
         return np.sign(residuals) * np.sqrt(response.weights * deviances)
 
     def survival(
-        self, data: Any = None, times: Any = None, *, offset: Any = None, strata: Any = None
+        self,
+        data: Any = None,
+        times: Any = None,
+        *,
+        start: float | None = None,
+        offset: Any = None,
+        strata: Any = None,
     ) -> pd.DataFrame:
         """Return the probability of surviving past each time, from Breslow's baseline hazard.
 
@@ -282,6 +291,8 @@ class Fit:
             The new rows, as in `predict`. By default the training rows.
         times : number or array, optional
             By default the start of the follow-up, and every time that was observed.
+        start : float, optional
+            A time at which the rows are known to be alive. Their own entry times are not read.
         offset, strata : str or array, optional
             Those of the new rows, if the model has some that are not columns of ``data``.
 
@@ -305,7 +316,7 @@ class Fit:
         >>> fit.survival({"x": [0]}, [0.5, 1]).round(3).to_numpy().tolist()
         [[1.0, 0.607]]
         """
-        curves = Curves(self.problem, data, times, offset, strata)
+        curves = Curves(self.problem, data, times, start, offset, strata)
         values = curves.survival(self.optimum.coefficients)
         return pd.DataFrame(values, curves.index, pd.Index(curves.times, name="time"))
 

@@ -1,6 +1,7 @@
 """Names and layouts that models and results share."""
 
 import re
+import zlib
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,10 @@ from fatso_pm.problem import Problem
 LINEAR_PREDICTOR, OFFSET, TRIALS = "linear_predictor", "obs_offset", "obs_trials"
 # The draws of a user's own model are known by data of this name, which have one of two values.
 OWN_LIKELIHOOD, AS_GIVEN, WITHOUT_INTERCEPT = "own_likelihood", 1, 2
+DESIGN_KEY, KEY_DECIMALS, KEYS = "design_key", 5, 2**24  # single precision holds so many keys
 _TAKEN = {"beta", "sigma", "strength", "coefficients", "X", INTERCEPT}
 _TAKEN |= {"predictor", "coefficient", "obs", "chain", "draw", "mean", "working_scale"}
-_TAKEN |= {LINEAR_PREDICTOR, OFFSET, TRIALS}
+_TAKEN |= {LINEAR_PREDICTOR, OFFSET, TRIALS, DESIGN_KEY}
 
 
 def observed_name(problem: Problem) -> str:
@@ -26,20 +28,37 @@ def observed_name(problem: Problem) -> str:
     return f"{name}_observed" if name in taken or name.endswith("__") else name
 
 
+def design_key(problem: Problem) -> int:
+    """Return a number that tells regressions apart: by their labels, and by their columns' sds."""
+    labels = "\n".join([problem.response_name, *problem.names]).encode(errors="backslashreplace")
+    sds = np.log(problem.scaling.per_sd(np.ones(problem.p))).round(KEY_DECIMALS) + 0.0
+    return zlib.crc32(labels + sds.astype("<f8").tobytes()) % KEYS
+
+
 def _own_prefix(problem: Problem, idata: Any) -> str | None:
     """Return what starts the regression's names in a model of the user's, or None in any other."""
-    data = idata["constant_data"].data_vars if "constant_data" in idata.children else ()
+    data = idata["constant_data"].data_vars if "constant_data" in idata.children else {}
     marked = [name.removesuffix(OWN_LIKELIHOOD) for name in data if name.endswith(OWN_LIKELIHOOD)]
-    if len(marked) <= 1:
-        return marked[0] if marked else None
-    coords = idata["posterior"].coords
-    matching = [at for at in marked if list(coords[f"{at}predictor"].values) == problem.names]
+    matching = [prefix for prefix in marked if data[prefix + DESIGN_KEY] == design_key(problem)]
+    if marked and not matching:
+        raise ValueError("idata is the posterior of other data or columns than this regression's.")
     if len(matching) > 1:
         raise ValueError(
-            f"Cannot tell which of {listing(f'{at}beta' for at in matching)} is this "
-            "regression's, since they have the same predictors. Use az.summary(idata)."
+            f"Cannot tell which of {listing(f'{prefix}beta' for prefix in matching)} is this "
+            "regression's: they have the same formula and data. Give each a response of its own."
         )
-    return (matching or marked)[0]
+    return matching[0] if matching else None
+
+
+def require_same_data(problem: Problem, idata: Any) -> None:
+    """Refuse the posterior of other rows, whose splines and scalings can have the same labels."""
+    name = observed_name(problem)
+    if has_own_likelihood(problem, idata) or "observed_data" not in idata:
+        return
+    if name in idata["observed_data"]:
+        own = problem.family.observed(problem.response)
+        if not np.array_equal(idata["observed_data"][name], own):
+            raise ValueError("idata is the posterior of other data than this regression's.")
 
 
 def has_own_likelihood(problem: Problem, idata: Any) -> bool:
@@ -50,7 +69,10 @@ def has_own_likelihood(problem: Problem, idata: Any) -> bool:
 def posterior_of(problem: Problem, idata: Any) -> xr.Dataset:
     """Return the posterior, without the prefix that a named model gave this regression's part."""
     if "posterior" not in getattr(idata, "children", ()):
-        raise ValueError("idata must be a posterior of this regression, as sample() returns it.")
+        raise ValueError(
+            "idata must be a posterior of this regression, as sample() returns it; got a "
+            f"{type(idata).__name__} without one."
+        )
     posterior = idata["posterior"].to_dataset()
     if not (prefix := _own_prefix(problem, idata)):
         return posterior
@@ -89,7 +111,8 @@ def is_without_intercept(problem: Problem, idata: Any) -> bool:
 
 def by_draw(idata: Any, values: np.ndarray, **coords: Any) -> xr.DataArray:
     """Label values by the chains and the draws of a posterior, and then by these coords."""
-    coords = {name: idata["posterior"][name].values for name in ("chain", "draw")} | coords
+    posterior = idata["posterior"].to_dataset()
+    coords = {name: posterior[name].values for name in ("chain", "draw")} | coords
     return xr.DataArray(values, coords, tuple(coords))
 
 

@@ -16,8 +16,8 @@ from fatso_pm.results.naming import (
     observed_data,
     observed_name,
     parameter_draws,
+    require_same_data,
 )
-from fatso_pm.results.survival import Curves
 
 MAX_LOG_LIKELIHOOD = 2 * 10**7  # the most numbers that a result has by default
 
@@ -55,6 +55,9 @@ def predict(
             "does not know. In that model, call reg.set_data(data) and then "
             "pm.sample_posterior_predictive. For the formula's part alone, pass kind='link'."
         )
+    terms = problem.new_data.encoder.terms
+    if any(predictor.expression.state for term in terms for predictor in term.predictors):
+        require_same_data(problem, idata)  # since knots or means were learned from the rows
     X, offset = problem.rows_to_predict(data, offset)
     trials = read_trials(problem, data, trials, X.shape[0])
     predicted = problem.predict(draws, X, offset, kind)
@@ -84,13 +87,10 @@ def predict(
     return xr.DataTree.from_dict(groups)
 
 
-def survival(
-    curves: Curves, idata: Any, rows: np.ndarray | None, rng: np.random.Generator | None
-) -> xr.DataArray:
-    """Return the curves of each draw. Without ``rows``, those are numbered from 0."""
-    draws = coefficient_draws(curves.problem, idata)
-    if has_own_likelihood(curves.problem, idata):
+def survival_draws(problem: Problem, idata: Any) -> np.ndarray:
+    """Return the coefficients' draws, if the regression's baseline hazard belongs with them."""
+    draws = coefficient_draws(problem, idata)
+    require_same_data(problem, idata)
+    if has_own_likelihood(problem, idata):
         raise ValueError("idata comes from a model of your own, whose hazard only you know.")
-    rows = np.arange(len(curves.index)) if rows is None else rows
-    values = curves.survival(draws, rng)
-    return by_draw(idata, values, obs=rows, time=curves.times).rename("survival")
+    return draws

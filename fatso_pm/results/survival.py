@@ -7,7 +7,7 @@ import pandas as pd
 
 from fatso_pm.design.dataset import is_frame
 from fatso_pm.design.frames import as_frame
-from fatso_pm.errors import listing
+from fatso_pm.errors import listing, number
 from fatso_pm.families.response import finite
 from fatso_pm.families.strata import STRATA, find_strata
 from fatso_pm.problem import Problem
@@ -26,17 +26,21 @@ def _strata(problem: Problem, data: Any, strata: Any, rows: int) -> np.ndarray:
         return np.zeros(rows, int)
     if data is None:
         return response.stratum
+    if isinstance(strata, str) and not (is_frame(data) and strata in as_frame(data)):
+        strata = [strata] * rows  # a label, and no column's name
     return find_strata([new.series(role, data, strata, rows) for role in roles], response.strata)
 
 
-def _times(problem: Problem, times: Any) -> np.ndarray:
+def _times(problem: Problem, times: Any, start: float) -> np.ndarray:
     """Return times that the follow-up reaches: by default its start, and all observed ones."""
     response = problem.response
     origin = min(0.0, (response.y if response.entry is None else response.entry).min())
     last = response.y.max()
+    if not start < last:
+        raise ValueError(f"start must come before the follow-up ends at {last:g}; got {start:g}.")
     if times is None:
         first = origin if response.entry is None else response.entry.min()
-        return np.unique(np.r_[first, response.y])
+        return np.unique(np.maximum(np.r_[first, response.y], start))
     if np.ndim(times) > 1 or not np.size(times):
         raise ValueError(
             f"times must be a number or a list of some; got the shape {np.shape(times)}."
@@ -47,6 +51,8 @@ def _times(problem: Problem, times: Any) -> np.ndarray:
             f"The data say nothing about the times {listing(outside, 5)}: "
             f"{problem.response_name!r} runs from {origin:g} to {last:g}."
         )
+    if len(early := times[times < start]):
+        raise ValueError(f"The times {listing(early, 5)} come before start={start:g}.")
     return times
 
 
@@ -56,13 +62,18 @@ class Curves:
     ``index`` labels the rows as the data do.
     """
 
-    def __init__(self, problem: Problem, data: Any, times: Any, offset: Any, strata: Any) -> None:
+    def __init__(
+        self, problem: Problem, data: Any, times: Any, start: Any, offset: Any, strata: Any
+    ) -> None:
         if not problem.family.has_baseline:
             raise ValueError(f"Survival curves need families.cox; the family is {problem.family}.")
+        if isinstance(data, list | range) and np.ndim(data) == 1:
+            raise TypeError("The rows come before the times. For the training rows, pass times=.")
         self.problem = problem
         self.X, self.offset = problem.rows_to_predict(data, offset)
         self.stratum = _strata(problem, data, strata, self.X.shape[0])
-        self.times = _times(problem, times)
+        self.start = -np.inf if start is None else number("start", start)
+        self.times = _times(problem, times, self.start)
         self.index = as_frame(data).index if is_frame(data) else pd.RangeIndex(self.X.shape[0])
         if data is None:
             given = pd.RangeIndex(problem.given_rows) if problem.index is None else problem.index
@@ -80,7 +91,7 @@ class Curves:
             log_steps = np.log(deaths) - baseline.log_at_risk
         result = np.empty((len(b), len(self.stratum), len(self.times)))
         for stratum in np.unique(self.stratum):
-            own = baseline.stratum == stratum
+            own = (baseline.stratum == stratum) & (baseline.time > self.start)
             totals = np.logaddexp.accumulate(np.c_[np.full(len(b), -np.inf), log_steps[:, own]], 1)
             at_times = totals[:, np.searchsorted(baseline.time[own], self.times, side="right")]
             if response.stratum is not None:
