@@ -21,7 +21,7 @@ def _unmasked(values: Any) -> Any:
 
 
 class _AnyColumns(Regression):
-    def _check_columns(self, data: Any) -> None:
+    def _check_columns(self) -> None:
         """A rare dummy is often constant within a fold, which must not stop a grid search."""
 
 

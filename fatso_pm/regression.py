@@ -265,8 +265,11 @@ class Regression:
         }
         self._problem = build_problem(data, NewData(data.encoder, columns), **arguments)
         self._other_priors = dict(other_priors or {})
-        require_information(self._problem)
+        self._check_columns()
         check_given_priors(self._problem, self._other_priors)
+
+    def _check_columns(self) -> None:
+        require_information(self._problem)
 
     def __getstate__(self) -> dict[str, Any]:
         return write_regression(self._problem, self._other_priors)

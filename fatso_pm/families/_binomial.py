@@ -126,17 +126,7 @@ class Binomial(CountsEvents):
         return float(self.link(share) - offset)
 
     def _log_probability(self, eta: np.ndarray, response: Response) -> LogProbability:
-        """Add up each row's successes and failures. An outcome that never occurs adds nothing."""
-        successes, failures = response.y, response.trials - response.y
-        with np.errstate(all="ignore"):
-            parts = zip(
-                self.link_function.success(eta), self.link_function.failure(eta), strict=True
-            )
-            return LogProbability._make(
-                np.where(successes > 0, successes * of_success, 0.0)
-                + np.where(failures > 0, failures * of_failure, 0.0)
-                for of_success, of_failure in parts
-            )
+        return self.link_function.of_counts(eta, response.y, response.trials - response.y)
 
     @override
     def losses(self, eta: np.ndarray, response: Response) -> np.ndarray:

@@ -54,6 +54,15 @@ class Link(ABC):
     def graphs(self, eta: Any) -> tuple[Any, Any]:
         """Return the log probabilities of success and of failure, for a tensor."""
 
+    def of_counts(self, eta: np.ndarray, successes: Any, failures: Any) -> LogProbability:
+        """Add up each row's successes and failures. An outcome that never occurs adds nothing."""
+        with np.errstate(all="ignore"):
+            return LogProbability._make(
+                np.where(successes > 0, successes * of_success, 0.0)
+                + np.where(failures > 0, failures * of_failure, 0.0)
+                for of_success, of_failure in zip(self.success(eta), self.failure(eta), strict=True)
+            )
+
     def log_tails(self, margins: np.ndarray, successes: np.ndarray) -> tuple:
         """Return `Family.log_tails`; ``successes`` marks the rows whose margin is ``eta``."""
         return -margins, np.full(len(margins), -1.0)
@@ -77,6 +86,19 @@ class Logit(Link):
     @override
     def failure(self, eta: np.ndarray) -> LogProbability:
         return self.success(-eta).mirrored()
+
+    @override
+    def of_counts(self, eta: np.ndarray, successes: Any, failures: Any) -> LogProbability:
+        # Both outcomes are finite, and share their exponentials.
+        below, above = np.minimum(eta, 0), np.minimum(-eta, 0)
+        odds_for, odds_against = np.exp(below), np.exp(above)
+        total, smaller = odds_for + odds_against, odds_for * odds_against
+        trials = successes + failures
+        return LogProbability(
+            value=successes * below + failures * above - trials * np.log1p(smaller),
+            slope=(successes * odds_against - failures * odds_for) / total,
+            curvature=trials * smaller / total**2,
+        )
 
     @override
     def graphs(self, eta: Any) -> tuple[Any, Any]:

@@ -3,8 +3,8 @@
 See docs/mathematics.md, "The partial likelihood".
 """
 
-from functools import lru_cache
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from scipy import sparse
@@ -15,6 +15,7 @@ from fatso_pm.families.response import Response
 
 MAX_FACTORS = 10**7
 ROUNDING = 1e-12  # a sum of weights that exceeds a whole number by this share counts as it
+_KNOWN: WeakKeyDictionary[Response, dict] = WeakKeyDictionary()  # the risk sets of each response
 
 
 class EventTimes(NamedTuple):
@@ -97,9 +98,7 @@ def _efron_factors(deaths: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarr
     return node, np.minimum(1, deaths[node] - rank), rank / deaths[node]
 
 
-@lru_cache(maxsize=4)
-def risk_sets(response: Response, efron: bool, shallow: bool = False) -> RiskSets:
-    """Return the factors of the partial likelihood, by Efron's rule or by Breslow's."""
+def _risk_sets(response: Response, efron: bool, shallow: bool) -> RiskSets:
     times = EventTimes.of(response)
     # Chains are the cheapest where they can serve, but PyTensor needs a shallow forest.
     forest = _chains(times) if times.is_nested and not shallow else _binary_tree(times)
@@ -109,6 +108,14 @@ def risk_sets(response: Response, efron: bool, shallow: bool = False) -> RiskSet
     breslow = forest.of_time, deaths[forest.of_time], np.zeros(len(forest.of_time))
     factors = _efron_factors(deaths) if efron else breslow
     return RiskSets(forest.parent, forest.rows, forest.nodes, events, event_nodes, deaths, *factors)
+
+
+def risk_sets(response: Response, efron: bool, shallow: bool = False) -> RiskSets:
+    """Return the factors of the partial likelihood, by Efron's rule or by Breslow's."""
+    known = _KNOWN.setdefault(response, {})
+    if (efron, shallow) not in known:
+        known[efron, shallow] = _risk_sets(response, efron, shallow)
+    return known[efron, shallow]
 
 
 @kernel()

@@ -7,7 +7,7 @@ import numpy as np
 
 from fatso_pm.compiling import kernel
 from fatso_pm.geometry.norms import net_curvature, net_weights
-from fatso_pm.linalg import add_multiple, cholesky, cholesky_solve
+from fatso_pm.linalg import TINY, add_multiple, cholesky, cholesky_solve
 from fatso_pm.penalty import Penalty
 
 # The columns of ``terms``: a coordinate's three weights in the penalty, and its two bounds.
@@ -112,6 +112,37 @@ def _penalty(x: np.ndarray, terms: np.ndarray, ratio: float, sums: np.ndarray) -
     # The squared norm is homogeneous of degree 2, so it is half of its gradient times the point.
     l1, l2 = net_weights(sums[S1], sums[S2], ratio)
     return total + (l1 * sums[S1] + l2 * sums[S2]) / 2
+
+
+@kernel(error_model="numpy")
+def measure(
+    gradient: np.ndarray,
+    x: np.ndarray,
+    terms: np.ndarray,
+    ratio: float,
+    sums: np.ndarray,
+    urgency: np.ndarray,
+) -> tuple[float, float]:
+    """Return the largest `box_residual` and the penalty's largest slope, and refresh ``sums``.
+
+    ``urgency`` gets each zero's signal as a share of its threshold, and infinity for the others.
+    """
+    _penalty(x, terms, ratio, sums)
+    l1, l2 = net_weights(sums[S1], sums[S2], ratio)
+    residual = force = 0.0
+    for j in range(len(x)):
+        threshold = terms[j, L1] + l1 * terms[j, FATSO]
+        ridge = (terms[j, L2] + l2 * terms[j, FATSO] ** 2) * x[j]
+        slope = gradient[j] + ridge
+        if not abs(slope) < np.inf:
+            return np.inf, force
+        rise = -slope if x[j] < terms[j, UPPER] else -np.inf
+        fall = slope if x[j] > terms[j, LOWER] else -np.inf
+        residual = max(residual, rise - (-threshold if x[j] < 0 else threshold))
+        residual = max(residual, fall - (-threshold if x[j] > 0 else threshold))
+        force = max(force, threshold + abs(ridge))
+        urgency[j] = np.inf if x[j] != 0 else max(rise, fall) / (threshold + TINY)
+    return residual, force
 
 
 @kernel(error_model="numpy")

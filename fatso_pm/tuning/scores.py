@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -16,13 +16,16 @@ from fatso_pm.priors import Prior
 from fatso_pm.problem import Problem
 from fatso_pm.solvers.modes import Mode, ModeFinder
 from fatso_pm.tuning.folds import Fold
-from fatso_pm.tuning.parallel import run_all
+from fatso_pm.tuning.lockstep import Lockstep, is_plain
+from fatso_pm.tuning.parallel import one_thread, run_all
 
 UNVERIFIED = (ConvergenceError, InfeasibleError, NoModeError)
 # A held-out row may pass the ceiling of a link that has one. It is scored this far inside.
 INSIDE_CEILING = 1e-9
 # Singular values below this share of the largest are 0, and leverages tie to as many digits.
 RANK_TOLERANCE, LEVERAGE_DIGITS = 1e-10, 10
+# Folds stay in memory along the default strengths up to this many, and this many values in all.
+MOST_KEPT_FOLDS, MOST_KEPT = 20, 10**8
 TIED = 1e-12  # scores that differ by this share differ by rounding
 
 
@@ -97,29 +100,49 @@ def out_of_fold(
     return np.concatenate(etas), reduce(Response.join, responses)
 
 
-def _held_out(
+class _FoldScorer:
+    """Scores one fold by its exact modes. It is set up at first use, perhaps by a worker."""
+
+    def __init__(self, problem: Problem, strongest: Prior, fold: Fold) -> None:
+        self.problem, self.strongest, self.fold = problem, strongest, fold
+        self.mode: Mode | None = None
+
+    @cached_property
+    def _found(self) -> tuple[Fold, ModeFinder] | None:
+        return _with_a_mode(self.problem, self.strongest, self.fold)
+
+    def scores(self, priors: Sequence[Prior]) -> tuple[np.ndarray, float]:
+        """Return the mean score under each prior, NaN without a verified mode, and the size."""
+        problem, family, scores = self.problem, self.problem.family, np.full(len(priors), np.nan)
+        if self._found is None:
+            return scores, 0.0
+        (train, test, _), finder = self._found
+        # A partial likelihood is not a sum over rows; take the rise that the test rows cause.
+        rows, response = train.join(test) if family.compares_rows else test
+        X = problem.matrix.raw(rows)
+        for i, prior in enumerate(priors):
+            try:
+                self.mode = finder.at(rescaled(prior, finder.problem.n / problem.n), self.mode)
+                if prior.k == 0:
+                    self.mode.checked()
+            except UNVERIFIED:
+                continue
+            scores[i] = family.score(_linear_predictor(self.mode, X, response), response)
+            if family.compares_rows:
+                scores[i] -= 2 * self.mode.loss
+        mass = float(test.response.mass.sum())
+        return scores / mass, mass
+
+
+def _score_afresh(
     problem: Problem, strongest: Prior, priors: Sequence[Prior], fold: Fold
 ) -> tuple[np.ndarray, float]:
-    """Return a fold's mean score under each prior, NaN without a verified mode, and its size."""
-    family, scores = problem.family, np.full(len(priors), np.nan)
-    if (found := _with_a_mode(problem, strongest, fold)) is None:
-        return scores, 0.0
-    (train, test, _), finder = found
-    # A partial likelihood is not a sum over rows; take the rise that the test rows cause.
-    rows, response = train.join(test) if family.compares_rows else test
-    X, mode = problem.matrix.raw(rows), None
-    for i, prior in enumerate(priors):
-        try:
-            mode = finder.at(rescaled(prior, finder.problem.n / problem.n), mode)
-            if prior.k == 0:
-                mode.checked()
-        except UNVERIFIED:
-            continue
-        scores[i] = family.score(_linear_predictor(mode, X, response), response)
-        if family.compares_rows:
-            scores[i] -= 2 * mode.loss
-    mass = float(test.response.mass.sum())
-    return scores / mass, mass
+    return _FoldScorer(problem, strongest, fold).scores(priors)
+
+
+def _score_further(priors: Sequence[Prior], scorer: _FoldScorer) -> tuple:
+    """Return a fold's scores and size, and the scorer, which a worker has changed a copy of."""
+    return *scorer.scores(priors), scorer
 
 
 def _filled(scores: np.ndarray, mass: np.ndarray) -> np.ndarray:
@@ -154,11 +177,40 @@ class CrossValidation:
         self.n_jobs = n_jobs
         self.title = "Cross-validating" if bar else None
         self.scores = np.zeros((len(folds), 0))
+        self.scorers: Sequence[_FoldScorer] | None = None
+        self.lockstep: Lockstep | None = None
+
+    def follow_strengths(self, finder: ModeFinder) -> bool:
+        """Keep the folds between calls that vary only ``k``, if they are few; say if they are."""
+        problem, folds = self.problem, self.folds
+        if len(folds) > MOST_KEPT_FOLDS or len(folds) * problem.matrix.values.size > MOST_KEPT:
+            return False
+        self.scorers = [_FoldScorer(problem, self.strongest, fold) for fold in folds]
+        if is_plain(problem, folds):
+            with one_thread:
+                self.lockstep = Lockstep(finder, folds)
+        return True
+
+    def _score(self, priors: Sequence[Prior]) -> tuple[Any, Any]:
+        """Return the scores of each fold, and its size."""
+        if self.lockstep is not None:
+            with suppress(ConvergenceError), one_thread:
+                mass = [fold.test.response.mass.sum() for fold in self.folds]
+                return self.lockstep.scores([prior.k or 0.0 for prior in priors]), mass
+            self.lockstep = None
+        if self.scorers is None:
+            task = partial(_score_afresh, self.problem, self.strongest, priors)
+            scores, mass = zip(*run_all(task, self.folds, self.n_jobs, self.title), strict=True)
+        else:
+            results = run_all(
+                partial(_score_further, priors), self.scorers, self.n_jobs, self.title
+            )
+            scores, mass, self.scorers = zip(*results, strict=True)
+        return scores, mass
 
     def add(self, priors: Sequence[Prior]) -> pd.DataFrame:
         """Score more priors, and return the mean and its standard error for all so far."""
-        task = partial(_held_out, self.problem, self.strongest, priors)
-        new, mass = zip(*run_all(task, self.folds, self.n_jobs, self.title), strict=True)
+        new, mass = self._score(priors)
         self.scores = np.c_[self.scores, np.array(new)]
         repeats = np.array([fold.repeats for fold in self.folds])
         weights = repeats * np.array(mass)
@@ -214,5 +266,5 @@ def criterion(
 
 def eligible_scores(table: pd.DataFrame) -> np.ndarray:
     """Return a table's scores, and infinity for the values that may not be chosen."""
-    allowed = table["score"].notna() & table.get("eligible", True)
-    return table["score"].where(allowed, np.inf).to_numpy()
+    scores = table["score"].to_numpy()
+    return np.where(~np.isnan(scores) & np.asarray(table.get("eligible", True)), scores, np.inf)

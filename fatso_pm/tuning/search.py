@@ -19,11 +19,13 @@ from fatso_pm.tuning.small import count_terms, search_small
 from fatso_pm.tuning.strength import (
     MOST_DECADES,
     STRIDE,
+    Grid,
     beyond,
     bounds_at,
     is_scale_free,
     mode_for,
     strength_grid,
+    usual_grid,
 )
 from fatso_pm.tuning.tables import observations_of
 
@@ -32,6 +34,9 @@ from fatso_pm.tuning.tables import observations_of
 NEGLIGIBLE = 1e-3
 # A joint mode has jumped if it changes the data's weight against the prior by this factor.
 JUMP = 1.5
+AMPLE_ROWS = 2  # for each column; with fewer, the weak end of the grid is close to interpolation
+AGREEING = 0.8  # the share of the folds that must score worse than at the best, given ample rows
+RISING = 4  # scores in a row that must rise for the score to have turned up
 
 
 def _default_folds(observations: Observations) -> int:
@@ -71,6 +76,7 @@ class _Search:
         self.priors: list[Prior] = []
         self.modes: list[Mode | None] = []
         self.validation: CrossValidation | None = None
+        self.is_improved_later = False
 
     def _learn(self, finder: ModeFinder) -> Choice:
         inner = self.settings._replace(over="k", values=None, rule="min")
@@ -103,10 +109,56 @@ class _Search:
                 self.finder.at(priors[0]).checked()  # raises the cause
             self.table = criterion(settings.method, self.modes, self.observations)
         else:
-            self.validation = self.validation or CrossValidation(
-                problem, self.folds, priors[0], settings.n_jobs, settings.progressbar
-            )
-            self.table = self.validation.add(priors)
+            self.table = self._validation(priors[0]).add(priors)
+
+    def _validation(self, strongest: Prior) -> CrossValidation:
+        assert self.folds is not None
+        self.validation = self.validation or CrossValidation(
+            self.finder.problem,
+            self.folds,
+            strongest,
+            self.settings.n_jobs,
+            self.settings.progressbar,
+        )
+        return self.validation
+
+    def _is_past_the_best(self, finder: ModeFinder, grid: Grid) -> bool:
+        """Say whether the scores have turned up, and no weaker strength is likely to do better."""
+        assert self.validation is not None
+        scores, problem = self.scores, finder.problem
+        best, latest = int(scores.argmin()), scores[-RISING - 1 :]
+        if len(latest) <= RISING or not np.isfinite(latest).all() or (np.diff(latest) <= 0).any():
+            return False
+        if problem.response.count < AMPLE_ROWS * problem.p:
+            return bool(latest[-1] > scores[best] + self.table["se"].iloc[best])
+        changes = self.validation.scores[:, -1] - self.validation.scores[:, best]
+        if not (changes > 0).mean() >= AGREEING or self.is_improved_later:
+            return False
+        # Nearly collinear columns come in long after noise has raised the score.
+        self.solve([best])
+        self.is_improved_later = True
+        with suppress(ConvergenceError, NoModeError):
+            if (mode := self.modes[best]) is not None:
+                weakest = self.finder.solve(grid.weakest, mode)
+                at_best, at_end = criterion("aic", [mode, weakest], self.observations)["score"]
+                self.is_improved_later = not at_best <= at_end
+        return not self.is_improved_later
+
+    def descend(self, finder: ModeFinder, empty: bool) -> np.ndarray:
+        """Score the default values of ``k``, on folds only until past the best; return them all."""
+        grid = usual_grid(finder)
+        left = np.r_[np.inf, grid.usual] if empty else grid.usual
+        prior = finder.problem.prior.at("k", left[0])
+        if self.folds is not None and self._validation(prior).follow_strengths(self.finder):
+            while len(left):
+                self.add(left[:RISING])
+                left = left[RISING:]
+                if self._is_past_the_best(finder, grid):
+                    return grid.usual
+        further = grid.further(finder)
+        if len(left := np.r_[left, further]):
+            self.add(left)
+        return np.r_[grid.usual, further]
 
     @property
     def scores(self) -> np.ndarray:
@@ -135,12 +187,12 @@ class _Search:
     def grow(self) -> None:
         """Score the default strengths, and go on past either end while the best score is there."""
         over, plain = self.settings.over, grid_finder(self.finder, self.observations)
-        strengths = strength_grid(plain)
         empty = over == "k" and self.finder.can_be_empty
         if over == "bound":
+            strengths = strength_grid(plain)
             self.add(bounds_at(plain, strengths))
         else:
-            self.add(np.r_[np.inf, strengths] if empty else strengths)
+            strengths = self.descend(plain, empty)
         for _ in range(MOST_DECADES // STRIDE):
             order, tied = simplest_first(over, self.values), self.within()
             if tied[0] == order[-1]:

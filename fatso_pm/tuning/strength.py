@@ -1,6 +1,8 @@
 """From the strength that a user gave to ``k``, and the range of ``k`` that is worth trying."""
 
+from collections.abc import Iterable
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
@@ -112,36 +114,67 @@ def _deviance(finder: ModeFinder, mode: Mode) -> float:
     return finder.loss.problem.family.deviance(mode.eta, finder.problem.response)
 
 
-def _decades_to_go(finder: ModeFinder, strongest: Mode, top: float, wide: bool) -> float:
+def _most_decades(finder: ModeFinder) -> int:
+    return CURVED_DECADES if finder.solver.curved else MOST_DECADES
+
+
+def _decades_to_go(finder: ModeFinder, strongest: Mode, top: float, usual: int) -> float:
     """Return by how many decades ``k`` must fall below ``top`` until the fit stops improving.
 
     The fit can rest for decades and then improve again, as it does when columns are nearly
     collinear or the penalty's parts are in different units. So the search goes to the far end.
+    Any number up to the ``usual`` one will do for all that are smaller.
     """
+    wide, most = finder.problem.is_wide, _most_decades(finder)
     problem, first = finder.problem, _deviance(finder, strongest)
     enough = first * (WIDE_UNEXPLAINED if wide else ROUNDING)
     scale_free = is_scale_free(problem)
     if not scale_free:
         enough = max(enough, (problem.sigma or 1.0) ** 2)
-    deviances: list[float] = []
-    mode = strongest
-    for decades in range(1 + (CURVED_DECADES if finder.solver.curved else MOST_DECADES)):
-        try:
-            mode = finder.solve(top * 10.0**-decades, mode)
-        except ConvergenceError:
-            break
-        deviances.append(_deviance(finder, mode))
-        if deviances[-1] <= enough:
-            break
-    if not deviances:
-        return 0.0
-    if scale_free:
-        enough = max(enough, min(deviances) / problem.response.count)  # one observation's worth
-    return float(np.argmax(np.array(deviances) <= min(deviances) + enough))
+
+    def first_good_enough(steps: Iterable[int]) -> int:
+        deviances, mode = {}, strongest
+        for decades in steps:
+            try:
+                mode = finder.solve(top * 10.0**-decades, mode)
+            except ConvergenceError:
+                break
+            deviances[decades] = _deviance(finder, mode)
+            if deviances[decades] <= enough:
+                break
+        if not deviances:
+            return 0
+        least = min(deviances.values())
+        # For a deviance without a scale, one observation's worth.
+        allowance = max(enough, least / problem.response.count) if scale_free else enough
+        return next(decades for decades, value in deviances.items() if value <= least + allowance)
+
+    if not wide and usual < most and first_good_enough([usual, most]) == usual:
+        return usual
+    return first_good_enough(range(1 + most))
 
 
-def strength_grid(finder: ModeFinder) -> np.ndarray:
-    """Return falling values of ``k``, from where the mode stops moving to nearly no penalty."""
+class Grid(NamedTuple):
+    """Falling values of ``k``, ``step`` decades apart, from where the mode stops moving."""
+
+    usual: np.ndarray
+    step: float
+    strongest: Mode
+
+    @property
+    def weakest(self) -> float:
+        """The least ``k`` that is ever tried."""
+        return self.usual[0] * 10.0 ** -_most_decades(self.strongest.finder)
+
+    def further(self, finder: ModeFinder) -> np.ndarray:
+        """Return the weaker values over which the fit still improves. Most data have none."""
+        top, points = self.usual[0], len(self.usual)
+        needed = _decades_to_go(finder, self.strongest, top, int(self.step * (points - 1)))
+        return top * 10 ** (-self.step * np.arange(points, 1 + int(np.ceil(needed / self.step))))
+
+
+def usual_grid(finder: ModeFinder) -> Grid:
+    """Return the strengths that suit most data."""
     problem, penalty = finder.problem, finder.problem.penalty
     wide = problem.is_wide
     top, strongest = _strongest(finder)
@@ -156,9 +189,13 @@ def strength_grid(finder: ModeFinder) -> np.ndarray:
         decades += np.log10(np.median(weights) / weights.min()) / (2 if wide else 1)
     points = GRID // 2 if finder.solver.curved else GRID
     step = decades / (points - 1)
-    needed = _decades_to_go(finder, strongest, top, wide)
-    points = max(points, 1 + int(np.ceil(needed / step)))
-    return top * 10 ** (-step * np.arange(points))
+    return Grid(top * 10 ** (-step * np.arange(points)), step, strongest)
+
+
+def strength_grid(finder: ModeFinder) -> np.ndarray:
+    """Return falling values of ``k``, from where the mode stops moving to nearly no penalty."""
+    grid = usual_grid(finder)
+    return np.r_[grid.usual, grid.further(finder)]
 
 
 def beyond(strengths: np.ndarray) -> np.ndarray:
