@@ -141,3 +141,15 @@ def test_tolerances_have_names(module):
         if isinstance(n.value, float)
     )
     assert not [text for text in spelled if b"e" in text]
+
+
+@pytest.mark.slow
+def test_a_compiled_posterior_does_not_import_pymc():
+    code = (
+        "import sys, fatso_pm as fp\n"
+        "data = {'x': [0, 1, 3, 2, 4], 'y': [1, 2, 3, 5, 4]}\n"
+        "reg = fp.Regression('y ~ x', data, constraints='x >= 0')\n"
+        "reg.summary(reg.sample(random_seed=0, target_accept=0.99, progressbar=False))\n"
+        "print(*{'pymc', 'pytensor'} & sys.modules.keys())"
+    )
+    assert not subprocess.check_output([sys.executable, "-c", code], cwd=ROOT.parent).strip()

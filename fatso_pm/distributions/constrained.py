@@ -45,12 +45,12 @@ from fatso_pm.distributions.graph import (
 from fatso_pm.distributions.pymc_private import (
     convert_shape,
 )
-from fatso_pm.distributions.restricted import SUPPORT, ConstrainedRV, Restricted, require_density
+from fatso_pm.distributions.restricted import SUPPORT, ConstrainedRV, Restricted
 from fatso_pm.distributions.support import support_of
 from fatso_pm.distributions.transform import SetTransform
 from fatso_pm.distributions.widening import widening
 from fatso_pm.errors import listing
-from fatso_pm.transforms.chart import make_chart
+from fatso_pm.transforms.chart import make_chart, require_density
 from fatso_pm.transforms.placement import place_prior
 
 JOINT_DRAWS = (

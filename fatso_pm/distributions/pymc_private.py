@@ -18,7 +18,6 @@ from pymc.initial_point import make_initial_point_fn
 from pymc.logprob.abstract import _logprob
 from pymc.logprob.basic import transformed_conditional_logp
 from pymc.logprob.utils import replace_rvs_by_values
-from pymc.progress_bar import NutpieProgressBarManager
 from pymc.pytensorf import find_rng_nodes, normalize_rng_param, reseed_rngs
 from pymc.step_methods import STEP_METHODS
 from pymc.step_methods.hmc.base_hmc import BaseHMC
@@ -30,7 +29,6 @@ __all__ = [
     "BaseHMC",  # the class whose arguments NUTS takes too
     "CustomDistRV",  # the Op of a pm.CustomDist that is given by functions such as logp
     "CustomSymbolicDistRV",  # the Op of a pm.CustomDist that is built from other distributions
-    "NutpieProgressBarManager",  # shows nutpie's progress as pm.sample does
     "PositiveContinuous",  # the Ops that PyMC declares to be on (0, inf)
     "TruncatedRV",  # the Op of a pm.Truncated
     "UnitContinuous",  # the Ops that PyMC declares to be on (0, 1)

@@ -80,16 +80,6 @@ def inside(rules: ConstraintSet, x: Any, units: np.ndarray, dtype: str = "float6
     return verdict
 
 
-def require_density(rules: ConstraintSet) -> None:
-    """Refuse a set whose volume is zero for a reason that no transform can remove."""
-    for rule in rules.curved:
-        if isinstance(rule, Nonlinear) and rule.equality:
-            raise ValueError(
-                f"{rule.label} is a nonlinear equality: it has a mode but no posterior density. "
-                "Use find_map, or write the model in parameters that satisfy it."
-            )
-
-
 class ConstrainedRV(LawRV):
     """The variable of a `Restricted` law."""
 

@@ -12,8 +12,6 @@ import numpy as np
 from scipy import sparse
 
 from fatso_pm.constraints.sets import ConstraintSet
-from fatso_pm.distributions.graph import evaluate
-from fatso_pm.distributions.support import interior_point
 from fatso_pm.posterior.hyperpriors import Hyperpriors
 from fatso_pm.posterior.laplace import Expansion, expand, ridge_mode
 from fatso_pm.posterior.pilot import WIDE
@@ -129,6 +127,9 @@ class Approximation:
         given = self.hyper.parameters.get(name)
         if given is None:
             return default
+        from fatso_pm.distributions.graph import evaluate  # PyMC is slow to import
+        from fatso_pm.distributions.support import interior_point
+
         return abs(float(evaluate([interior_point(given)])[0])) or default
 
     def _admissible_sigma(self, share: float) -> float:
@@ -255,6 +256,8 @@ class Approximation:
         """Return the mean and sd of an unpenalised coefficient's prior, or of the default."""
         given = self.hyper.coefficients.get(j)
         if given is not None and given.owner.op.name == "normal":
+            from fatso_pm.distributions.graph import evaluate
+
             mean, sd = evaluate(given.owner.op.dist_params(given.owner))
             return float(mean), float(sd)
         return self.location[j], self.units[j]

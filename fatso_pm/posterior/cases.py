@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-from fatso_pm.distributions.graph import constant_value
 from fatso_pm.errors import listing
 from fatso_pm.posterior.plan import Posterior
 from fatso_pm.transforms.placement import AdaptivePolyhedron, Intervals, Polyhedron
@@ -21,6 +20,8 @@ class Normal(NamedTuple):
 
 
 def _fixed_parameters(dist: Any, op_name: str) -> Normal | None:
+    from fatso_pm.distributions.graph import constant_value  # PyMC is slow to import
+
     if dist.owner.op.name != op_name:
         return None
     location, scale = (constant_value(p) for p in dist.owner.op.dist_params(dist.owner))

@@ -3,7 +3,6 @@
 Each function fills one part of a `Density`. `cases.py` says which posteriors can come this way.
 """
 
-from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,6 @@ import xarray as xr
 from scipy import sparse
 
 from fatso_pm.constraints.labels import INTERCEPT
-from fatso_pm.distributions.pymc_private import NutpieProgressBarManager
 from fatso_pm.posterior.cases import Normal, as_half_normal, as_normal
 from fatso_pm.posterior.plan import Posterior
 from fatso_pm.results.naming import observed_data
@@ -338,11 +336,9 @@ def sample_compiled(
         "tune": None if tune is None else max(tune, 1),
         "seed": int(np.random.default_rng(random_seed).integers(2**32)),
         "target_accept": nuts["target_accept"],
+        "progress_bar": bool(progressbar) and not quiet,
     }
-    with one_thread, ExitStack() as stack:
-        if progressbar and not quiet:
-            bars = NutpieProgressBarManager(chains=chains, draws=draws, progressbar=progressbar)
-            options["progress_callback"] = stack.enter_context(bars).update
+    with one_thread:
         idata, draw = nutpie_private.sample(density, size, **options)
     idata["posterior"] = _posterior_group(posterior, idata["posterior"], draw)
     idata["observed_data"] = observed_data(posterior.problem)

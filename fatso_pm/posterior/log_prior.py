@@ -6,12 +6,9 @@ It is that of `build_model`'s variables, up to constants, and needs no model to 
 from typing import Any
 
 import numpy as np
-import pymc as pm
-import pytensor.tensor as pt
 import xarray as xr
 
 from fatso_pm.constraints.labels import INTERCEPT
-from fatso_pm.distributions.graph import evaluate
 from fatso_pm.posterior.hyperpriors import unknown_parameters
 from fatso_pm.posterior.plan import Posterior
 from fatso_pm.results.naming import by_draw, coefficient_draws
@@ -19,6 +16,10 @@ from fatso_pm.results.naming import by_draw, coefficient_draws
 
 def _given(dist: Any, values: np.ndarray) -> np.ndarray:
     """Return the log density of a scalar PyMC distribution."""
+    import pymc as pm  # it is slow to import, and the default priors do without
+
+    from fatso_pm.distributions.graph import evaluate
+
     return evaluate([pm.logp(dist, values, warn_rvs=False)])[0]
 
 
@@ -58,7 +59,9 @@ def _of_penalised(posterior: Posterior, b: np.ndarray, draws: Any) -> np.ndarray
         scale = shrinkage.given_scale(draws["sigma"].to_numpy())
     log_normaliser = np.log(scale)
     if not prior.is_homogeneous:
-        (log_normaliser,) = evaluate([prior.log_normaliser(pt.as_tensor(scale), shrinkage.p)])
+        from fatso_pm.distributions.graph import constant, evaluate
+
+        (log_normaliser,) = evaluate([prior.log_normaliser(constant(scale), shrinkage.p)])
     return -prior.lam_at(scale, shrinkage.p) * penalty - posterior.dimensions * log_normaliser
 
 

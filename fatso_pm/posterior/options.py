@@ -6,10 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import pymc as pm
 
-from fatso_pm.distributions.pymc_private import STEP_METHODS, BaseHMC
 from fatso_pm.errors import count, listing, number, one_of, unknown
+from fatso_pm.posterior.cases import NUTS_OPTIONS, OPTIONS
 from fatso_pm.posterior.plan import Posterior
 
 FEW_COEFFICIENTS, FEW_ROWS = 2, 10
@@ -28,6 +27,18 @@ def _keywords(function: Any) -> dict[str, Any]:
     return {p.name: p.default for p in parameters if p.kind is not p.VAR_KEYWORD}
 
 
+def _known_options(given: Mapping[str, Any]) -> tuple[dict[str, Any], set[str]]:
+    """Return the defaults of `pymc.sample`'s arguments, and the names that it passes on to NUTS."""
+    if given.keys() <= OPTIONS | NUTS_OPTIONS:
+        return dict.fromkeys(OPTIONS), NUTS_OPTIONS  # which spares the seconds of importing PyMC
+    import pymc as pm
+
+    from fatso_pm.distributions.pymc_private import STEP_METHODS, BaseHMC
+
+    known = dict.fromkeys(method.name for method in STEP_METHODS) | _keywords(pm.sample)
+    return known, {*NUTS_OPTIONS, *_keywords(pm.NUTS), *_keywords(BaseHMC)}
+
+
 def _target_accept(posterior: Posterior) -> float:
     """Take smaller steps than PyMC's default, unless the posterior is close to Gaussian."""
     problem = posterior.problem
@@ -44,8 +55,7 @@ def _target_accept(posterior: Posterior) -> float:
 def _gather_nuts(posterior: Posterior, options: dict[str, Any]) -> None:
     """Move every setting of NUTS into ``options["nuts"]``, and refuse unknown keywords."""
     nuts = options.pop("nuts_sampler_kwargs", {}) | options.pop("nuts", {})
-    known = {*_keywords(pm.sample), *(method.name for method in STEP_METHODS)}
-    of_nuts = {"target_accept", *_keywords(pm.NUTS), *_keywords(BaseHMC)}
+    known, of_nuts = _known_options(options)
     for name in options.keys() - known:
         if name not in of_nuts:
             close = difflib.get_close_matches(name, [*known, *of_nuts, "log_likelihood"], 3, 0.5)
@@ -87,7 +97,7 @@ def _check_variables(posterior: Posterior, options: dict[str, Any]) -> None:
 
 def read_options(posterior: Posterior, given: Mapping[str, Any]) -> dict[str, Any]:
     """Return checked copies of the arguments that differ from PyMC's defaults, and our own."""
-    defaults, options = _keywords(pm.sample), {}
+    (defaults, _), options = _known_options(given), {}
     for name, value in given.items():
         is_default = isinstance(value, bool | str) and value == defaults.get(name)
         if (value is None and name != "blas_cores") or is_default:

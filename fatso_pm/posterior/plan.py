@@ -6,15 +6,12 @@ import numpy as np
 
 from fatso_pm.constraints.feasibility import is_bounded, require_point
 from fatso_pm.constraints.labels import INTERCEPT
-from fatso_pm.distributions.restricted import require_density
-from fatso_pm.distributions.support import support_of
 from fatso_pm.errors import NoModeError
 from fatso_pm.posterior.approximation import Approximation
-from fatso_pm.posterior.given import supports
 from fatso_pm.posterior.hyperpriors import Hyperpriors, unknown_parameters
 from fatso_pm.posterior.shrinkage import Shrinkage, as_density
 from fatso_pm.solvers.existence import require_proper
-from fatso_pm.transforms.chart import require_chartable
+from fatso_pm.transforms.chart import require_chartable, require_density
 
 
 class Posterior:
@@ -29,7 +26,11 @@ class Posterior:
         self.hyper = hyper
         self.problem = problem = hyper.problem
         self._check_arguments()
-        rules = problem.all_rules & supports(problem, hyper.coefficients)
+        rules = problem.all_rules
+        if hyper.coefficients:
+            from fatso_pm.posterior.given import supports  # PyMC is slow to import
+
+            rules &= supports(problem, hyper.coefficients)
         tied = problem.matrix.intercept and (rules.involved[-1] or problem.p in hyper.coefficients)
         self.size = problem.size if tied else problem.p
         self.rules = rules.restrict(np.arange(self.size))
@@ -44,6 +45,8 @@ class Posterior:
         require_density(self.problem.rules)
         self.hyper.require_observations()
         for name, dist in self.hyper.parameters.items():
+            from fatso_pm.distributions.support import support_of
+
             if support_of(dist).lower < 0:
                 raise ValueError(
                     f"other_priors[{name!r}] must be a distribution on positive numbers."

@@ -75,8 +75,16 @@ class Draw(NamedTuple):
     intercept: Any
 
 
+def walls_of(density: Density) -> bool | None:
+    """Return `log_density`'s ``walls``. With None, numba leaves out a third of what it compiles."""
+    parts = density.adaptive.G, density.intervals.variance_weights, density.polyhedron.G
+    return any(part.rows for part in parts) or None
+
+
 @kernel(error_model="numpy")
-def log_density(model: Any, theta: np.ndarray, d_theta: np.ndarray) -> tuple[float, Draw]:
+def log_density(
+    model: Any, theta: np.ndarray, d_theta: np.ndarray, walls: bool | None
+) -> tuple[float, Draw]:
     """Return the log density and the model's variables, and write the gradient to ``d_theta``."""
     # Sigma and the scale, each as a ratio to its typical value, and the intercept.
     of_sigma = half_normal(model.sigma, theta)
@@ -99,15 +107,16 @@ def log_density(model: Any, theta: np.ndarray, d_theta: np.ndarray) -> tuple[flo
     whitened = whiten(model.whitening, z, scale_ratio, precision_ratio)
     y, variances = whitened.y, whitened.variances
     logp += whitened.log_jacobian
-    if model.adaptive.G.rows:
-        adapted = project_adaptively(model.adaptive, variances, y)
-        logp += adapted.projection.log_jacobian
-    if model.intervals.variance_weights.rows:
-        squeezed = squeeze(model.intervals, variances, y)
-        logp += squeezed.log_jacobian
-    if model.polyhedron.G.rows:
-        projected = project(model.polyhedron, variances, y)
-        logp += projected.projection.log_jacobian
+    if walls is not None:
+        if model.adaptive.G.rows:
+            adapted = project_adaptively(model.adaptive, variances, y)
+            logp += adapted.projection.log_jacobian
+        if model.intervals.variance_weights.rows:
+            squeezed = squeeze(model.intervals, variances, y)
+            logp += squeezed.log_jacobian
+        if model.polyhedron.G.rows:
+            projected = project(model.polyhedron, variances, y)
+            logp += projected.projection.log_jacobian
     b = coefficients(model.chart, y)
 
     # The priors and the likelihood, which start the gradient.
@@ -123,12 +132,13 @@ def log_density(model: Any, theta: np.ndarray, d_theta: np.ndarray) -> tuple[flo
     # Back through the coefficients' steps, in reverse. The walls' softness follows the variances.
     d_y = coefficients_gradient(model.chart, d_b)
     d_variances = np.zeros(len(variances))
-    if model.polyhedron.G.rows:
-        project_gradient(model.polyhedron, projected, d_y, d_variances)
-    if model.intervals.variance_weights.rows:
-        squeeze_gradient(model.intervals, squeezed, d_y, d_variances)
-    if model.adaptive.G.rows:
-        project_adaptively_gradient(model.adaptive, variances, adapted, d_y, d_variances)
+    if walls is not None:
+        if model.polyhedron.G.rows:
+            project_gradient(model.polyhedron, projected, d_y, d_variances)
+        if model.intervals.variance_weights.rows:
+            squeeze_gradient(model.intervals, squeezed, d_y, d_variances)
+        if model.adaptive.G.rows:
+            project_adaptively_gradient(model.adaptive, variances, adapted, d_y, d_variances)
     scale_by_whitening, sigma_by_whitening = whiten_gradient(
         model.whitening, z, scale_ratio, precision_ratio, whitened, d_y, d_variances, d_theta
     )

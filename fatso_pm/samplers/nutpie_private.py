@@ -7,6 +7,7 @@ See docs/benchmarks.md, "The way into nutpie".
 """
 
 import math
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from numba import carray, from_dtype, types
 from nutpie.compile_pymc import CompiledPyMCModel
 
 from fatso_pm.compiling import callback
-from fatso_pm.samplers.density import Density, Draw, log_density
+from fatso_pm.samplers.density import Density, Draw, log_density, walls_of
 from fatso_pm.samplers.records import pack, record_type
 
 SUCCESS, DIVERGENCE = 0, 3  # nutpie treats a positive code as a divergence
@@ -26,23 +27,28 @@ _FLOATS = types.CPointer(types.float64)
 _MODEL = types.CPointer(from_dtype(record_type(Density)))
 
 
-@callback(types.int64(types.uint64, _FLOATS, _FLOATS, _FLOATS, _MODEL))
-def logp_callback(size: int, theta: Any, gradient: Any, logp: Any, model: Any) -> int:
-    """Write the log density and its gradient."""
-    d_theta = carray(gradient, size)
-    logp[0], _ = log_density(carray(model, 1)[0], carray(theta, size), d_theta)
-    return SUCCESS if math.isfinite(logp[0] + d_theta.sum()) else DIVERGENCE
+@cache
+def callbacks(walls: bool | None) -> tuple[Any, Any]:
+    """Return the callbacks of the density and of a stored draw, for `log_density`'s ``walls``."""
 
+    @callback(types.int64(types.uint64, _FLOATS, _FLOATS, _FLOATS, _MODEL))
+    def logp_callback(size: int, theta: Any, gradient: Any, logp: Any, model: Any) -> int:
+        """Write the log density and its gradient."""
+        d_theta = carray(gradient, size)
+        logp[0], _ = log_density(carray(model, 1)[0], carray(theta, size), d_theta, walls)
+        return SUCCESS if math.isfinite(logp[0] + d_theta.sum()) else DIVERGENCE
 
-@callback(types.int64(types.uint64, types.uint64, _FLOATS, _FLOATS, _MODEL))
-def expand_callback(size: int, width: int, theta: Any, out: Any, model: Any) -> int:
-    """Write the values to store for a draw."""
-    _, draw = log_density(carray(model, 1)[0], carray(theta, size), np.empty(size))
-    values = carray(out, width)
-    for j in range(len(draw.b)):
-        values[j] = draw.b[j]
-    values[SIGMA], values[SCALE], values[INTERCEPT] = draw.sigma, draw.scale, draw.intercept
-    return SUCCESS
+    @callback(types.int64(types.uint64, types.uint64, _FLOATS, _FLOATS, _MODEL))
+    def expand_callback(size: int, width: int, theta: Any, out: Any, model: Any) -> int:
+        """Write the values to store for a draw."""
+        _, draw = log_density(carray(model, 1)[0], carray(theta, size), np.empty(size), walls)
+        values = carray(out, width)
+        for j in range(len(draw.b)):
+            values[j] = draw.b[j]
+        values[SIGMA], values[SCALE], values[INTERCEPT] = draw.sigma, draw.scale, draw.intercept
+        return SUCCESS
+
+    return logp_callback, expand_callback
 
 
 def sample(density: Density, size: int, **options: Any) -> tuple[xr.DataTree, Draw]:
@@ -50,7 +56,7 @@ def sample(density: Density, size: int, **options: Any) -> tuple[xr.DataTree, Dr
 
     ``options`` are those of `nutpie.sample`.
     """
-    packed = pack(density)
+    packed, (logp_callback, expand_callback) = pack(density), callbacks(walls_of(density))
     width = density.chart.basis.rows - SIGMA
     model = CompiledPyMCModel(
         dims={},
@@ -68,7 +74,7 @@ def sample(density: Density, size: int, **options: Any) -> tuple[xr.DataTree, Dr
         _shapes={"values": (width,)},
         _coords={},
     )
-    idata = nutpie.sample(model, progress_bar=False, save_warmup=False, **options)
+    idata = nutpie.sample(model, save_warmup=False, **{"progress_bar": False} | options)
     values = idata["posterior"]["values"].to_numpy()
     return idata, Draw(
         values[..., :SIGMA], values[..., SIGMA], values[..., SCALE], values[..., INTERCEPT]

@@ -31,6 +31,8 @@ COORDINATES_PER_SWEEP = 100
 NEWTON_RIDGE = 1e-7
 # The lengths at which a Newton step is tried. The last restores ``sums`` if all others fail.
 STEP_LENGTHS = (1.0, 0.5, 0.1, 0.0)
+# A step may raise the objective by this share of the penalty, which is some 50 roundings.
+VALUE_ROUNDING = 1e-14
 # Pinning a coordinate costs a solve, so a step pins at most this many, plus one in so many.
 LEAST_PINNED = 20
 COORDINATES_PER_PIN = 4
@@ -276,7 +278,7 @@ def _newton_step(
             j = free[a]
             new[j] = min(max(x[j] + length * step[a], terms[j, LOWER]), terms[j, UPPER])
         loss_change = length * (slope + length * curvature / 2)
-        if loss_change + _penalty(new, terms, ratio, sums) < old_penalty:
+        if loss_change + _penalty(new, terms, ratio, sums) <= old_penalty * (1 + VALUE_ROUNDING):
             for j in range(k):
                 x[j] = new[j]
             add_multiple(gradient, length, gradient_change, k)

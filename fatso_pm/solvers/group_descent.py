@@ -12,7 +12,15 @@ from scipy.sparse.linalg import LinearOperator, cg
 
 from fatso_pm.compiling import kernel
 from fatso_pm.linalg import TINY, add_multiple, cholesky
-from fatso_pm.solvers.descent import FATSO, S1, S2, coordinate_terms, step_within, update_coordinate
+from fatso_pm.solvers.descent import (
+    FATSO,
+    S1,
+    S2,
+    VALUE_ROUNDING,
+    coordinate_terms,
+    step_within,
+    update_coordinate,
+)
 from fatso_pm.solvers.faces import ABSENT, TIGHT, locate
 from fatso_pm.solvers.polyhedral import (
     ACCEPTED,
@@ -29,7 +37,7 @@ from fatso_pm.solvers.polyhedral import (
     unverified,
 )
 from fatso_pm.solvers.quadratic import MAX_GRAM, Quadratic
-from fatso_pm.solvers.wide import CG_TOLERANCE, MAX_CG_STEPS, VALUE_ROUNDING, box_residual
+from fatso_pm.solvers.wide import CG_TOLERANCE, MAX_CG_STEPS, box_residual
 
 # A block's step is taken again if it met this many times the curvature that it assumed.
 OVERSHOOT = 1.1

@@ -16,7 +16,7 @@ from fatso_pm.constraints.sets import ConstraintSet
 from fatso_pm.errors import ConvergenceError
 from fatso_pm.linalg import TINY
 from fatso_pm.penalty import Penalty
-from fatso_pm.solvers.active_set import SmoothPart, pivot
+from fatso_pm.solvers.active_set import STATIONARY, SmoothPart, pivot
 from fatso_pm.solvers.descent import coordinate_terms, descend_gram
 from fatso_pm.solvers.faces import ABSENT, POINT_ROUNDING, TIGHT, Rows, build_face, locate
 from fatso_pm.solvers.line_search import initial_slacks
@@ -60,6 +60,8 @@ DESCENT_CEILING = 1e-2
 # Each of its rounds may factor a matrix, so their number times its size cubed is limited.
 MAX_DESCENT_ROUNDS = 20
 DESCENT_BUDGET = 10**11
+# It has finished by itself if so many more rounds bring the residual down to some 500 roundings.
+FINISHING_ROUNDS, FINISHED = 4, 1e-13
 
 # The share of the largest gradient in the pivoting's tolerances, on the first and later attempts.
 COARSENESS = (1.0, 3e-2, 1e-3)
@@ -346,8 +348,8 @@ class _Run:
         needed[best[urgency[best] > NEAR_MISS]] = True
         return np.flatnonzero(needed)
 
-    def descend(self, residuals: np.ndarray) -> None:
-        """Approach the answer by coordinate descent, and keep the working gradient current."""
+    def descend(self, aim: float, rounds: int) -> None:
+        """Approach a residual by coordinate descent, and keep the working gradient current."""
         cached = self.quadratic.cached
         lower, upper = self.program.rules.box
         x, gradient = self.x[cached], self.gradient[cached]
@@ -358,11 +360,25 @@ class _Run:
             terms=coordinate_terms(self.penalty, lower, upper)[cached],
             ratio=self.penalty.ratio,
             sums=np.array(self.penalty.sums(self.x)),
-            tolerance=DESCENT_SHARE * min(residuals.max(), DESCENT_CEILING) * self.scale,
-            rounds=min(MAX_DESCENT_ROUNDS, 1 + DESCENT_BUDGET // len(x) ** 3),
+            tolerance=aim * self.scale,
+            rounds=min(rounds, 1 + DESCENT_BUDGET // len(x) ** 3),
         )
         self.x[cached] = x
         self.gradient[cached] = gradient
+
+    def finish_by_descent(self) -> bool:
+        """Say whether descent alone reaches the minimum on the Gram matrix, as exactly as pivoting.
+
+        It is tried without rules, and where the penalty curves, so that the minimum has no ties.
+        """
+        penalty, cached = self.penalty, self.quadratic.cached
+        curves = (penalty.l2 + penalty.fatso)[self.kinked].all()
+        if len(self.rows.h) > len(self.x) or not curves or not len(cached):
+            return False
+        self.descend(STATIONARY, FINISHING_ROUNDS)
+        locate(self.rows, self.state, self.x, tighten=True, x_size=self.x_size)
+        residuals, _ = self.refresh()
+        return bool(residuals[cached].max() <= FINISHED and not self.x[self.state == TIGHT].any())
 
     def descend_without_gram(self) -> None:
         """Solve a separable problem by products with the data alone."""
@@ -449,7 +465,8 @@ class _Run:
             else:
                 quadratic.cache(wanted)
                 if separable and len(quadratic.cached):
-                    self.descend(residuals)
+                    aim = DESCENT_SHARE * min(residuals.max(), DESCENT_CEILING)
+                    self.descend(aim, MAX_DESCENT_ROUNDS)
                 if separable and n_new and round_number < self.rough_rounds:
                     # Polishing is wasted while the Gram matrix still grows.
                     residuals, violation = self.refresh()
@@ -458,7 +475,8 @@ class _Run:
                 # Where a penalty's gradient dwarfs the loss's, a coarse pass can miss the latter.
                 coarseness = COARSENESS[min(misses, len(COARSENESS) - 1)]
                 # Pivoting that never ends may have circled the answer, on rounding alone.
-                last_round = not self.pivot(coarseness)
+                is_finished = not misses and self.finish_by_descent()
+                last_round = not is_finished and not self.pivot(coarseness)
 
             tight = self.snap_to_corners()
             residuals, violation = self.refresh()

@@ -147,6 +147,9 @@ class DataQuadratic(Quadratic):
 
     @override
     def block(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        places = self.slot[rows], self.slot[columns]
+        if all((each >= 0).all() for each in places):
+            return self.gram[np.ix_(*places)]
         return self.matrix.gram(rows, columns, self.weights)
 
 

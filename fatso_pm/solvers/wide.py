@@ -7,7 +7,7 @@ import numpy as np
 from scipy.sparse.linalg import LinearOperator, cg
 
 from fatso_pm.penalty import Penalty
-from fatso_pm.solvers.descent import coordinate_terms, descend_columns
+from fatso_pm.solvers.descent import VALUE_ROUNDING, coordinate_terms, descend_columns
 from fatso_pm.solvers.quadratic import DataQuadratic
 
 MAX_ROUNDS = 500
@@ -19,8 +19,6 @@ CG_TOLERANCE = 1e-5
 MAX_CG_STEPS = 500
 # A step is halved down to a millionth of its length.
 STEP_LENGTHS = 0.5 ** np.arange(20)
-# A step may raise the objective by this share of the penalty, which is some 50 roundings.
-VALUE_ROUNDING = 1e-14
 
 
 def box_residual(

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg, sparse
 
+from fatso_pm.constraints.curved import Nonlinear
 from fatso_pm.constraints.sets import ConstraintSet
 from fatso_pm.transforms.hull import (
     LONG_CHAIN,
@@ -183,6 +184,16 @@ def _chains(groups: list[Group]) -> list[Chain | None]:
         if chain is None:
             check_size(group.rules)
     return chains
+
+
+def require_density(rules: ConstraintSet) -> None:
+    """Refuse a set whose volume is zero for a reason that no transform can remove."""
+    for rule in rules.curved:
+        if isinstance(rule, Nonlinear) and rule.equality:
+            raise ValueError(
+                f"{rule.label} is a nonlinear equality: it has a mode but no posterior density. "
+                "Use find_map, or write the model in parameters that satisfy it."
+            )
 
 
 def require_chartable(rules: ConstraintSet) -> None:

@@ -195,8 +195,8 @@ class CrossValidation:
         """Return the scores of each fold, and its size."""
         if self.lockstep is not None:
             with suppress(ConvergenceError), one_thread:
-                mass = [fold.test.response.mass.sum() for fold in self.folds]
-                return self.lockstep.scores([prior.k or 0.0 for prior in priors]), mass
+                sizes = [fold.test.response.mass.sum() for fold in self.folds]
+                return self.lockstep.scores([prior.k or 0.0 for prior in priors]), sizes
             self.lockstep = None
         if self.scorers is None:
             task = partial(_score_afresh, self.problem, self.strongest, priors)
