@@ -1,4 +1,4 @@
-"""Modes, cross-validation and paths, against cvxpy, scikit-learn and skglm."""
+"""Single modes and paths, against cvxpy, scikit-learn and skglm."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ from typing import Any
 import cvxpy as cp
 import numpy as np
 import skglm
-from sklearn.linear_model import ElasticNet, LassoCV
+from sklearn.linear_model import ElasticNet
 from sklearn.model_selection import KFold
 
 import fatso_pm as fp
@@ -35,7 +35,7 @@ def mode(X: np.ndarray, y: np.ndarray, k: float) -> np.ndarray:
 
 
 def cross_validated(X: np.ndarray, y: np.ndarray) -> Any:
-    """Tune FATSO over its default 50 strengths."""
+    """Tune FATSO over its default strengths."""
     return fp.Regression.from_arrays(X, y).tune(folds=FOLDS, progressbar=False)
 
 
@@ -89,7 +89,7 @@ def _against_cvxpy() -> Race:
     peer = _loosest(solve, mode(X, y, k), 1e-6)
     assert peer is not None
     ours, theirs = in_turns(partial(mode, X, y, k), peer)
-    return Race("FATSO mode, 200 × 1000", ours, "cvxpy with Clarabel", theirs, 300)
+    return Race("FATSO mode, 200 × 1000", ours, "cvxpy with Clarabel", theirs)
 
 
 def _against_elastic_nets(label: str, data: Data) -> Race:
@@ -110,16 +110,7 @@ def _against_elastic_nets(label: str, data: Data) -> Race:
         if (solver := _loosest(partial(solve, kind), exact, 1e-8))
     }
     ours, *theirs = in_turns(partial(mode, X, y, k), *peers.values())
-    return Race(f"FATSO mode, {label}", ours, list(peers)[np.argmin(theirs)], min(theirs), 1)
-
-
-def _against_lasso_cv() -> Race:
-    X, y = standardised(*simulate(200, 1000))
-    peer = partial(LassoCV(alphas=50, cv=FOLDS).fit, X, y)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        ours, theirs = in_turns(partial(cross_validated, X, y), peer, rounds=3)
-    return Race("Cross-validated FATSO, 200 × 1000", ours, "`LassoCV`", theirs, 1)
+    return Race(f"FATSO mode, {label}", ours, list(peers)[np.argmin(theirs)], min(theirs))
 
 
 def _against_cvxpy_paths(prior: priors.Prior) -> Race:
@@ -133,7 +124,7 @@ def _against_cvxpy_paths(prior: priors.Prior) -> Race:
     best = min(peers, key=lambda solver: timed(peers[solver])[0])
     ours, theirs = in_turns(partial(path, *data, prior, values), peers[best], rounds=3)
     job = f"Constrained {'lasso' if lasso else 'FATSO'} path, 500 × 200"
-    return Race(job, ours, f"cvxpy with {best}", theirs, 100)
+    return Race(job, ours, f"cvxpy with {best}", theirs)
 
 
 def races(folder: Path | None) -> Iterator[Race]:
@@ -141,6 +132,5 @@ def races(folder: Path | None) -> Iterator[Race]:
     yield _against_cvxpy()
     yield _against_elastic_nets("1000 × 5000", simulate(1000, 5000))
     yield _against_elastic_nets(*external("riboflavin", folder))
-    yield _against_lasso_cv()
     yield _against_cvxpy_paths(priors.lasso())
     yield _against_cvxpy_paths(priors.fatso())

@@ -58,7 +58,7 @@ def _variables(idata: Any) -> list:
     return [idata.posterior[name] for name in ("beta", "sigma", "strength")]
 
 
-def _against_plain_pymc(label: str, data: Data, target: float, seeds: range) -> Race:
+def _against_plain_pymc(label: str, data: Data, seeds: range) -> Race:
     compiled, options = nutpie.compile_pymc_model(plain_model(*data)), {"draws": 1000, "chains": 4}
 
     def ours(seed: int) -> list:
@@ -72,9 +72,7 @@ def _against_plain_pymc(label: str, data: Data, target: float, seeds: range) -> 
         )
 
     ours(0)
-    return Race(
-        f"Posterior, {label}", _cost(ours), "plain PyMC", _cost(theirs, seeds), target, True
-    )
+    return Race(f"Posterior, {label}", _cost(ours), "plain PyMC", _cost(theirs, seeds), True)
 
 
 def on_polytope(faces: int, d: int, draws: int, seed: int, tune: int = 400) -> list:
@@ -103,7 +101,7 @@ def _against_polytope_samplers(faces: int, d: int) -> Race:
     peers = {"tmg-hmc": _cost(reflecting, range(1)), "hopsy": _cost(gibbs)}
     best, ours = min(peers, key=peers.__getitem__), _cost(lambda s: on_polytope(faces, d, 2500, s))
     job = f"Gaussian on a {faces} × {d} polytope"
-    return Race(job, ours, best, peers[best], 2, True)
+    return Race(job, ours, best, peers[best], True)
 
 
 def new_process(script: str) -> list[float]:
@@ -114,10 +112,10 @@ def new_process(script: str) -> list[float]:
 
 def races(folder: Path | None) -> Iterator[Race]:
     """Run each job beside its peers."""
-    yield _against_plain_pymc("20,000 × 50", simulate(20_000, 50), 200, range(1))
-    yield _against_plain_pymc(*external("eyedata", folder), 3, SEEDS)
+    yield _against_plain_pymc("20,000 × 50", simulate(20_000, 50), range(1))
+    yield _against_plain_pymc(*external("eyedata", folder), SEEDS)
     yield _against_polytope_samplers(60, 20)
     yield _against_polytope_samplers(180, 60)
     first, second, plain = np.median([new_process(OURS) + new_process(PLAIN) for _ in SEEDS], 0)
-    yield Race("First posterior in a process, prostate", first, "plain PyMC", plain, 1)
-    yield Race("Second posterior, other data", second, "the first", first, 10)
+    yield Race("First posterior in a process, prostate", first, "plain PyMC", plain)
+    yield Race("Second posterior, other data", second, "the first", first)

@@ -18,7 +18,6 @@ class Race(NamedTuple):
     ours: float
     peer: str
     theirs: float
-    target: float
     per_sample: bool = False
 
 

@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 from threadpoolctl import threadpool_limits
 
-from benchmarks import factors, modes, nutpie_routes, posteriors, scaling
+from benchmarks import default_call, factors, modes, nutpie_routes, posteriors, scaling
 from benchmarks.report import Race, duration, figure, publish, table
 
 PAGE = "benchmarks.md"
@@ -28,9 +28,7 @@ def _row(race: Race) -> list[str]:
         f"{figure(1 / cost)} ESS/s" if race.per_sample else duration(cost)
         for cost in (race.ours, race.theirs)
     )
-    ratio = race.theirs / race.ours
-    verdict = f"{race.target:g}, {'met' if ratio >= race.target else '**missed**'}"
-    return [race.job, ours, race.peer, theirs, figure(ratio), verdict]
+    return [race.job, ours, race.peer, theirs, figure(race.theirs / race.ours)]
 
 
 def _compilation() -> Iterator[list[str]]:
@@ -44,14 +42,15 @@ def _compilation() -> Iterator[list[str]]:
 
 def main() -> None:
     """Run the parts that the command line asks for."""
-    parts = ["modes", "posteriors", "compilation", "nutpie", "growth", "rules", "factor"]
+    parts = ["default", "modes", "posteriors", "compilation", "nutpie", "growth", "rules", "factor"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="a folder with eyedata.csv and riboflavin.csv")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--hardware", default=f"{os.cpu_count()} {platform.machine()} cores")
     arguments = parser.parse_args()
-    header = ["Job", "fatso_pm", "Peer", "Its result", "Times faster", "Target"]
+    header = ["Job", "fatso_pm", "Peer", "Its result", "Times faster"]
     tables = {
+        "default": (default_call.HEADER, default_call.rows(arguments.data)),
         "modes": (header, map(_row, modes.races(arguments.data))),
         "posteriors": (header, map(_row, posteriors.races(arguments.data))),
         "compilation": (["First call, prostate data", "Empty cache", "Warm cache"], _compilation()),

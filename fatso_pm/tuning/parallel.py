@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -49,17 +49,21 @@ def _run(function: Callable, task: Any) -> Any:
         return function(task)
 
 
-def run_all(function: Callable, tasks: Sequence, n_jobs: int | None, title: str | None) -> list:
-    """Return ``function`` of each task, in order. With a ``title``, long runs show a bar."""
-    results = Parallel(n_jobs, return_as="generator")(delayed(_run)(function, t) for t in tasks)
-    done, deadline = [], time.monotonic() + PATIENCE
-    for result in results:
-        done.append(result)
+def with_bar(items: Iterable, total: int, title: str | None) -> Iterator:
+    """Yield the items. With a ``title``, a bar appears once they have taken a while."""
+    items, deadline = iter(items), time.monotonic() + PATIENCE
+    for done, item in enumerate(items, 1):
+        yield item
         if title and time.monotonic() > deadline:
             # In a notebook, rich's own display would need ipywidgets.
             console = Console(stderr=True, force_jupyter=False)
             if console.is_terminal:
-                rest = track(results, title, len(tasks), len(done), console=console, transient=True)
-                return [*done, *rest]
-            return [*done, *results]
-    return done
+                items = iter(track(items, title, total, done, console=console, transient=True))
+            yield from items
+            return
+
+
+def run_all(function: Callable, tasks: Sequence, n_jobs: int | None, title: str | None) -> list:
+    """Return ``function`` of each task, in order. With a ``title``, long runs show a bar."""
+    results = Parallel(n_jobs, return_as="generator")(delayed(_run)(function, t) for t in tasks)
+    return list(with_bar(results, len(tasks), title))

@@ -202,9 +202,7 @@ class CrossValidation:
             task = partial(_score_afresh, self.problem, self.strongest, priors)
             scores, mass = zip(*run_all(task, self.folds, self.n_jobs, self.title), strict=True)
         else:
-            results = run_all(
-                partial(_score_further, priors), self.scorers, self.n_jobs, self.title
-            )
+            results = run_all(partial(_score_further, priors), self.scorers, self.n_jobs, None)
             scores, mass, self.scorers = zip(*results, strict=True)
         return scores, mass
 

@@ -14,6 +14,7 @@ from fatso_pm.solvers.modes import Mode, ModeFinder
 from fatso_pm.tuning.choice import DEFAULT_FOLDS, METHODS, Choice, Settings, default_settings
 from fatso_pm.tuning.folds import Fold, leave_one_out, read_folds
 from fatso_pm.tuning.grids import grid, grid_finder, require_tunable, simplest_first, with_strength
+from fatso_pm.tuning.parallel import with_bar
 from fatso_pm.tuning.scores import TIED, CrossValidation, criterion, eligible_scores, out_of_fold
 from fatso_pm.tuning.small import count_terms, search_small
 from fatso_pm.tuning.strength import (
@@ -150,11 +151,12 @@ class _Search:
         left = np.r_[np.inf, grid.usual] if empty else grid.usual
         prior = finder.problem.prior.at("k", left[0])
         if self.folds is not None and self._validation(prior).follow_strengths(self.finder):
-            while len(left):
-                self.add(left[:RISING])
-                left = left[RISING:]
+            starts = range(0, len(left), RISING)
+            for start in with_bar(starts, len(starts), self._validation(prior).title):
+                self.add(left[start : start + RISING])
                 if self._is_past_the_best(finder, grid):
                     return grid.usual
+            left = left[:0]
         further = grid.further(finder)
         if len(left := np.r_[left, further]):
             self.add(left)
