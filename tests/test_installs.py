@@ -42,6 +42,7 @@ def run(folder, code, **variables):
     return done.stdout.strip()
 
 
+@pytest.mark.slow
 def test_an_upgrade_of_a_callee_reaches_its_cached_caller(installed):
     assert run(installed, CALL) == "4.0"
     old = set(installed.rglob("*.nb[ic]"))

@@ -63,6 +63,7 @@ def test_known_answers():
 @pytest.mark.parametrize(
     "options", [dict(nuts_sampler="pymc", cores=1), dict(backend="jax")], ids=["pymc", "jax"]
 )
+@pytest.mark.slow
 def test_other_samplers(options):
     model = known_model(["signs_and_sum", "more_faces"])
     assert_known(model, nuts(model, **options).posterior)
@@ -245,6 +246,7 @@ def test_a_set_that_is_not_convex():
     assert_mean((pm.draw(b, 2000, random_seed=0) ** 2).sum(1), 3)
 
 
+@pytest.mark.slow
 def test_the_marketing_job():
     rng = np.random.default_rng(0)
     names = ["tv", "radio", "web", "mail", "print", "social", "price"]

@@ -91,6 +91,7 @@ def test_draws_match_rejection_sampling():
     [{}, dict(nuts_sampler="pymc", cores=1), dict(backend="jax")],
     ids=["nutpie", "pymc", "jax"],
 )
+@pytest.mark.slow
 def test_nuts_agrees_with_draws_and_returns_hyperpriors_unchanged(options):
     with pm.Model(coords={"k": list("abcd")}) as model:
         variables = [fp.FATSO(name, **make(), dims="k") for name, make in VARIANTS.items()]

@@ -210,6 +210,7 @@ def test_wide_data_are_tuned_about_as_well_as_with_the_true_alpha(prior):
     assert_allclose(arrays(Z[:80], y, alpha, prior=fit.prior).find_map().coef, fit.coef, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_the_posterior_has_statsmodels_spread_and_predicts_the_zeros(theirs):
     reg = trips(prior=FLAT)
     idata = reg.sample(random_seed=1, quiet=True, cores=1)

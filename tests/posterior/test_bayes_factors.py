@@ -82,6 +82,7 @@ def ordered_mass(means, sd):
 
 
 @pytest.mark.parametrize("slope", [0.5, -1.0])
+@pytest.mark.slow
 def test_an_order_on_nine_coefficients(slope):
     coef = slope * np.arange(-4, 5)
     row = estimate(coef, c.increasing()).loc["increasing()"]

@@ -292,6 +292,7 @@ def test_other_arguments_of_pm_sample(options):
     ],
     ids=["signs", "some signs", "order and bounds"],
 )
+@pytest.mark.slow
 def test_rules_on_wide_data_mix_as_sigma_nears_zero(n, p, rule):
     rng = np.random.default_rng(2)
     X = rng.normal(size=(n, p))

@@ -1,7 +1,11 @@
 """The helper's posteriors, against closed forms, quadrature and rejection sampling."""
 
+import os
 import pickle
+import subprocess
+import sys
 import warnings
+from contextlib import suppress
 
 import arviz as az
 import numpy as np
@@ -248,6 +252,7 @@ def test_quantile_intervals_cover(q, errors):
 
 
 @pytest.mark.smoke
+@pytest.mark.slow
 def test_the_model_gives_the_same_posterior_and_predictions():
     data = load("prostate_1996")
     reg = fp.Regression(
@@ -311,11 +316,31 @@ def test_loo_prefers_the_true_rules():
     assert az.compare(fits).index[0] == "x0 >= 0"
 
 
-def test_trouble_is_reported(capsys):
+def test_trouble_is_reported():
     reg = arrays(*simulate(30, 3))
     with pytest.warns(fp.ConvergenceWarning, match="diverged.*effective sample size"):
         reg.sample(150, target_accept=0.02, random_seed=0)
-    assert "Progress" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_terminal_shows_progress_unless_quiet():
+    code = (
+        "import sys, fatso_pm as fp\n"
+        "reg = fp.Regression.from_estimate([1.0], [[1.0]])\n"
+        "reg.sample(random_seed=0, quiet=True, compute_convergence_checks=False)\n"
+        "print('between', flush=True)\n"
+        "reg.sample(random_seed=0, compute_convergence_checks=False)"
+    )
+    screen, terminal = os.openpty()
+    options = {"stdout": terminal, "stderr": terminal, "env": os.environ | {"TERM": "xterm"}}
+    shown = b""
+    with subprocess.Popen([sys.executable, "-c", code], **options):
+        os.close(terminal)
+        with suppress(OSError), open(screen, "rb", buffering=0) as output:
+            while more := output.read(4096):
+                shown += more
+    quiet, loud = shown.split(b"between")
+    assert b"Progress" in loud and b"Progress" not in quiet
 
 
 def test_seeds_files_and_pickles(tmp_path):

@@ -196,6 +196,7 @@ def test_what_is_not_on_the_list_says_why(options, arguments, reason):
     assert reason in cases.why_not_compiled(posterior, DEFAULT_OPTIONS | arguments)
 
 
+@pytest.mark.slow
 def test_the_result_records_which_density_ran_and_both_agree():
     options = dict(random_seed=1, quiet=True, cores=1)
     fast = regression((X, COUNTS), family="poisson").sample(**options).posterior

@@ -87,6 +87,7 @@ def test_an_ab_table_in_three_forms(method):
 
 
 @pytest.mark.parametrize("retune", [False, True])
+@pytest.mark.slow
 def test_the_bootstrap_of_a_table_resamples_its_trials(retune):
     table, long = ab_table()
     draws = 8 if retune else 200
