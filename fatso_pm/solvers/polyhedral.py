@@ -62,6 +62,7 @@ MAX_DESCENT_ROUNDS = 20
 DESCENT_BUDGET = 10**11
 # It has finished by itself if so many more rounds bring the residual down to some 500 roundings.
 FINISHING_ROUNDS, FINISHED = 4, 1e-13
+MOST_FINISHED = 500  # coordinates; with more, those rounds' factorisations cost more than pivoting
 
 # The share of the largest gradient in the pivoting's tolerances, on the first and later attempts.
 COARSENESS = (1.0, 3e-2, 1e-3)
@@ -373,7 +374,7 @@ class _Run:
         """
         penalty, cached = self.penalty, self.quadratic.cached
         curves = (penalty.l2 + penalty.fatso)[self.kinked].all()
-        if len(self.rows.h) > len(self.x) or not curves or not len(cached):
+        if len(self.rows.h) > len(self.x) or not curves or not 0 < len(cached) <= MOST_FINISHED:
             return False
         self.descend(STATIONARY, FINISHING_ROUNDS)
         locate(self.rows, self.state, self.x, tighten=True, x_size=self.x_size)

@@ -43,7 +43,8 @@ CONSTANT = 1e-12  # a variance in a fold, as a share of that in all rows, that i
 def is_plain(problem: Problem, folds: Sequence[Fold]) -> bool:
     """Say whether each fold has one mode, which coordinate descent on shared columns can find."""
     family, prior, rules, p = problem.family, problem.prior, problem.all_rules, problem.p
-    if sparse.issparse(problem.matrix.values) or not problem.centred:
+    columns, _ = problem.matrix.stored  # sparse too if most of a dense array is zero
+    if sparse.issparse(columns) or not problem.centred:
         return False
     if problem.groups or problem.costs or problem.differences is not None or prior.is_adaptive:
         return False

@@ -179,6 +179,7 @@ class CrossValidation:
         self.scores = np.zeros((len(folds), 0))
         self.scorers: Sequence[_FoldScorer] | None = None
         self.lockstep: Lockstep | None = None
+        self.scored: list[Prior] = []
 
     def follow_strengths(self, finder: ModeFinder) -> bool:
         """Keep the folds between calls that vary only ``k``, if they are few; say if they are."""
@@ -198,6 +199,7 @@ class CrossValidation:
                 sizes = [fold.test.response.mass.sum() for fold in self.folds]
                 return self.lockstep.scores([prior.k or 0.0 for prior in priors]), sizes
             self.lockstep = None
+            self._score(self.scored)  # the exact folds catch up, since a cold start can be slow
         if self.scorers is None:
             task = partial(_score_afresh, self.problem, self.strongest, priors)
             scores, mass = zip(*run_all(task, self.folds, self.n_jobs, self.title), strict=True)
@@ -209,6 +211,7 @@ class CrossValidation:
     def add(self, priors: Sequence[Prior]) -> pd.DataFrame:
         """Score more priors, and return the mean and its standard error for all so far."""
         new, mass = self._score(priors)
+        self.scored += priors
         self.scores = np.c_[self.scores, np.array(new)]
         repeats = np.array([fold.repeats for fold in self.folds])
         weights = repeats * np.array(mass)
