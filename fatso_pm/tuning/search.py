@@ -11,6 +11,7 @@ from fatso_pm.errors import ConvergenceError, NoModeError, count, one_of
 from fatso_pm.observations import Observations
 from fatso_pm.priors import Prior
 from fatso_pm.solvers.modes import Mode, ModeFinder
+from fatso_pm.solvers.quadratic import CHEAP_GRAM
 from fatso_pm.tuning.choice import DEFAULT_FOLDS, METHODS, Choice, Settings, default_settings
 from fatso_pm.tuning.folds import Fold, leave_one_out, read_folds
 from fatso_pm.tuning.grids import grid, grid_finder, require_tunable, simplest_first, with_strength
@@ -136,6 +137,8 @@ class _Search:
         changes = self.validation.scores[:, -1] - self.validation.scores[:, best]
         if not (changes > 0).mean() >= AGREEING or self.is_improved_later:
             return False
+        if problem.size > CHEAP_GRAM:
+            return False  # the check below would cost more than the rest of the grid
         # Nearly collinear columns come in long after noise has raised the score.
         self.solve([best])
         self.is_improved_later = True
