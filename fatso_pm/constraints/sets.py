@@ -142,6 +142,11 @@ class ConstraintSet:
         return mask
 
     @cached_property
+    def walled(self) -> np.ndarray:
+        """Mark the coefficients that some rule other than a linear equality mentions."""
+        return self.subset(np.flatnonzero(np.r_[~self.equal, [True] * len(self.curved)])).involved
+
+    @cached_property
     def box(self) -> tuple[np.ndarray, np.ndarray]:
         """The lower and upper bounds that rows on single coefficients give."""
         lower, upper = np.full(self.size, -np.inf), np.full(self.size, np.inf)

@@ -58,6 +58,8 @@ class Approximation:
         The scale that was guessed first, at which the ``chart`` has its units.
     x, expansion
         A ridge mode on the standardised scale, and the likelihood as least squares about it.
+    model
+        The Gaussian model in the chart's coordinates, or None if its covariance is too large.
     """
 
     def __init__(self, hyper: Hyperpriors, shrinkage: Shrinkage, rules: ConstraintSet) -> None:
@@ -74,7 +76,7 @@ class Approximation:
         slack_from = whitening.JOINT_FACES + 1 if self.size <= whitening.DENSE else 0
         self.chart = make_chart(rules, self.units[: self.size], slack_from)
         self.x = np.zeros(self.problem.size)
-        model = self._fit_typical_values()
+        self.model = model = self._fit_typical_values()
         self.placement = self._place_diagonal() if model is None else self._place_whitened(model)
 
     # What the rest of the posterior reads
@@ -83,6 +85,11 @@ class Approximation:
     def can_interpolate(self) -> bool:
         """Whether there are coefficients enough to fit every row, so that sigma may come near 0."""
         return self.learns_sigma and self.chart.dimension >= self._rows
+
+    @property
+    def can_interpolate_freely(self) -> bool:
+        """Whether `can_interpolate` holds without the coefficients that walls restrict."""
+        return self.learns_sigma and self.chart.dimension - self.rules.walled.sum() >= self._rows
 
     @property
     def learns_sigma(self) -> bool:

@@ -23,6 +23,7 @@ from fatso_pm.samplers.likelihoods import LinearPredictor, Observed, risk_factor
 from fatso_pm.samplers.polyhedron import PolyhedronWalls
 from fatso_pm.samplers.priors import GroupRows, Penalised, Unpenalised
 from fatso_pm.samplers.records import LinearMap, linear_map
+from fatso_pm.samplers.tradeoff import Tradeoff
 from fatso_pm.samplers.whitening import Whitening
 from fatso_pm.transforms.placement import (
     AdaptivePolyhedron,
@@ -80,6 +81,20 @@ def _tied_scale(posterior: Posterior) -> TiedScale:
     linear, square = shrinkage.prior.scale_polynomial(shrinkage.p)
     follows_sigma = posterior.random_scale and not posterior.problem.prior.learned
     return TiedScale(follows_sigma, linear * scale, square * scale**2)
+
+
+def _tradeoff(posterior: Posterior) -> Tradeoff:
+    typical, model = posterior.approximation, posterior.approximation.model
+    may_vanish = posterior.problem.prior.learned and not posterior.hyper.strength_floor
+    if model is None or not (may_vanish and typical.can_interpolate_freely):
+        return Tradeoff()
+    values, _, along, residual = model.spectrum
+    if not along.any():
+        return Tradeoff()
+    signal = values * typical.scale / typical.first_scale / typical.sigma
+    # What no axis reaches is noise at any scale.
+    squares, precision = np.append(along**2, residual), np.append(signal**2, 0.0)
+    return Tradeoff(squares / (squares / (1 + precision)).sum(), precision)
 
 
 def _intercept(posterior: Posterior, position: int) -> Intercept:
@@ -161,7 +176,7 @@ def _rounding(posterior: Posterior, target_accept: float) -> np.ndarray:
     prior_variance = problem.scaling.sizes_from_user(typical.prior_sd) ** 2
     steepness = slope_per_prior_sd / np.sqrt(1 + typical.information * prior_variance)
     cubes = ROUNDING_BUDGET * (1 - target_accept) ** 2 * steepness[: posterior.size] / shrinkage.p
-    may_cross_zero = problem.penalised[: posterior.size] & ~posterior.rules.involved
+    may_cross_zero = problem.penalised[: posterior.size] & ~posterior.rules.walled
     rounding = np.where(may_cross_zero, np.minimum(MOST_ROUNDING, np.cbrt(cubes)), 0.0)
     if shrinkage.terms is None:
         return rounding
@@ -252,6 +267,7 @@ def describe(posterior: Posterior, target_accept: float) -> Density:
         sigma=_sigma(posterior, positions.get("sigma", NOT_FREE)),
         scale=_scale(posterior, positions.get("strength", NOT_FREE)),
         tied_scale=_tied_scale(posterior),
+        tradeoff=_tradeoff(posterior),
         intercept=_intercept(posterior, positions.get(INTERCEPT, NOT_FREE)),
         whitening=_whitening(placement),
         adaptive=_adaptive(placement),
@@ -296,7 +312,7 @@ def constant_log_jacobian(posterior: Posterior, density: Density) -> float:
     total = placement.chart.log_volume + placement.affine.root_log_det
     for parameter in (density.sigma, density.scale):
         if parameter.position != NOT_FREE:
-            total += np.log(parameter.slope)
+            total += np.log(parameter.step if len(density.tradeoff.squares) else parameter.slope)
     if density.intercept.position != NOT_FREE:
         total += np.log(density.intercept.sd)
     return float(total)

@@ -44,7 +44,7 @@ def _target_accept(posterior: Posterior) -> float:
     problem = posterior.problem
     if problem.has_unknown_sigma and problem.n < FEW_ROWS:
         return 0.98  # sigma and the strength trade off in a funnel
-    if posterior.approximation.can_interpolate and len(posterior.rules):
+    if posterior.approximation.can_interpolate and posterior.rules.walled.any():
         return 0.95  # the walls cut a thin slice, whose thickness follows sigma
     if problem.prior.learned and problem.n_penalised <= FEW_COEFFICIENTS:
         return 0.95  # so few coefficients leave the strength spread over many decades

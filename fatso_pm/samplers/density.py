@@ -42,6 +42,7 @@ from fatso_pm.samplers.likelihoods import (
 )
 from fatso_pm.samplers.polyhedron import PolyhedronWalls, project, project_gradient
 from fatso_pm.samplers.priors import Penalised, Unpenalised, log_prior, normals
+from fatso_pm.samplers.tradeoff import Tradeoff, trade, trade_gradient
 from fatso_pm.samplers.whitening import Whitening, whiten, whiten_gradient
 
 
@@ -51,6 +52,7 @@ class Density(NamedTuple):
     sigma: HalfNormal
     scale: HalfNormal
     tied_scale: TiedScale
+    tradeoff: Tradeoff
     intercept: Intercept
     whitening: Whitening
     adaptive: AdaptiveWalls
@@ -87,8 +89,10 @@ def log_density(
 ) -> tuple[float, Draw]:
     """Return the log density and the model's variables, and write the gradient to ``d_theta``."""
     # Sigma and the scale, each as a ratio to its typical value, and the intercept.
-    of_sigma = half_normal(model.sigma, theta)
-    of_scale = half_normal(model.scale, theta)
+    if model.tradeoff.squares.length:
+        of_sigma, of_scale, arc_slope = trade(model, theta)
+    else:
+        of_sigma, of_scale = half_normal(model.sigma, theta), half_normal(model.scale, theta)
     log_scale_ratio, scale_in_sigma = of_scale.log_ratio, 0.0
     if model.tied_scale.follows_sigma:
         log_scale_ratio, scale_in_sigma = tied_scale(model.tied_scale, of_sigma.log_ratio)
@@ -150,4 +154,6 @@ def log_density(
     d_log_sigma += scale_in_sigma * d_log_scale
     half_normal_gradient(model.scale, of_scale, d_log_scale, d_theta)
     half_normal_gradient(model.sigma, of_sigma, d_log_sigma, d_theta)
+    if model.tradeoff.squares.length:
+        trade_gradient(model, arc_slope, d_theta)
     return logp, Draw(b, sigma, scale, level)

@@ -89,12 +89,20 @@ def _sums(prior: Any, b: np.ndarray) -> tuple[float, float]:
 
 
 @kernel(error_model="numpy")
-def _add_net_gradient(prior: Any, b: np.ndarray, l1: float, l2: float, d_b: np.ndarray) -> None:
-    """Add the gradient of ``-l1 * sum(|u|) - l2 * sum(u**2) / 2``, with its corners rounded."""
+def _add_net_gradient(prior: Any, b: np.ndarray, l1: float, l2: float, d_b: np.ndarray) -> float:
+    """Add the gradient of ``-l1 * sum(|u|) - l2 * sum(u**2) / 2``, with its corners rounded.
+
+    Return ``sum(u * rounded_sign(u))``, which stands for ``sum(|u|)`` in the scale's gradient.
+    Otherwise the two forces would disagree, and the energy would drift as the scale moves.
+    """
     multipliers, rounding = floats(prior.multipliers), floats(prior.rounding)
+    rounded = 0.0
     for j in range(len(b)):
         u = multipliers[j] * b[j]
-        d_b[j] -= multipliers[j] * (l1 * rounded_sign(u, l1, rounding[j]) + l2 * u)
+        sign = rounded_sign(u, l1, rounding[j])
+        d_b[j] -= multipliers[j] * (l1 * sign + l2 * u)
+        rounded += u * sign
+    return rounded
 
 
 @kernel(error_model="numpy")
@@ -106,9 +114,10 @@ def fatso(prior: Any, b: np.ndarray, scale: float, d_b: np.ndarray) -> tuple[flo
     """
     absolute, squared = _sums(prior, b)
     l1, l2 = net_weights(absolute, squared, prior.ratio)
-    _add_net_gradient(prior, b, l1 / scale**2, l2 / scale**2, d_b)
+    rounded = _add_net_gradient(prior, b, l1 / scale**2, l2 / scale**2, d_b)
     exponent = (l1 * absolute + l2 * squared) / (2 * scale**2)
-    return -exponent - prior.dimensions * math.log(scale), 2 * exponent - prior.dimensions
+    slope = (l1 * rounded + l2 * squared) / scale**2 - prior.dimensions
+    return -exponent - prior.dimensions * math.log(scale), slope
 
 
 @kernel(error_model="numpy")
@@ -142,14 +151,15 @@ def net(prior: Any, b: np.ndarray, scale: float, d_b: np.ndarray) -> tuple[float
     lam = 1 / (scale * (prior.linear + prior.square * scale))
     log_lam_slope = -lam * scale * (prior.linear + 2 * prior.square * scale)
     absolute, squared = _sums(prior, b)
-    _add_net_gradient(prior, b, lam * prior.l1, lam * prior.l2, d_b)
-    penalty = prior.l1 * absolute + prior.l2 * squared / 2 + _fused_penalty(prior, b, lam, d_b)
+    rounded = _add_net_gradient(prior, b, lam * prior.l1, lam * prior.l2, d_b)
+    rest = prior.l2 * squared / 2 + _fused_penalty(prior, b, lam, d_b)
     log_normaliser, normaliser_slope = math.log(scale), 1.0
     if prior.l1 and prior.l2:
         log_normaliser, in_log_lam = _elastic_net_normaliser(prior.l1, prior.l2, lam)
         normaliser_slope = in_log_lam * log_lam_slope
-    value = -lam * penalty - prior.dimensions * log_normaliser
-    return value, -lam * penalty * log_lam_slope - prior.dimensions * normaliser_slope
+    value = -lam * (prior.l1 * absolute + rest) - prior.dimensions * log_normaliser
+    slope = -lam * (prior.l1 * rounded + rest) * log_lam_slope - prior.dimensions * normaliser_slope
+    return value, slope
 
 
 @kernel(error_model="numpy")

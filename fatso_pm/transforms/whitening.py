@@ -139,12 +139,16 @@ class LinearModel:
         return float(self.unpenalised * np.log(scale_ratio) - log_sds - misfit / 2)
 
     def fits_exactly(self, n: float) -> bool:
-        """Say whether the misfit can vanish with rows to spare, so that nothing holds sigma up."""
+        """Say whether the misfit can vanish with rows to spare, so that nothing holds sigma up.
+
+        Where there is nothing to explain, every row is spare.
+        """
         values, _, along, residual = self.spectrum
         used = values > RANK_TOLERANCE * values.max()
         total = residual + along @ along
         unexplained = residual + (along[~used] ** 2).sum()
-        return bool(n - used.sum() >= 1 and unexplained <= EXACT_FIT_TOLERANCE * total)
+        spare = n - used.sum() if total else n
+        return bool(spare >= 1 and unexplained <= EXACT_FIT_TOLERANCE * total)
 
     def observing(self, observations: PseudoObservations, sigma: float) -> "LinearModel":
         """Return the model with more rows, scaled so that they have unit noise at ``sigma``."""

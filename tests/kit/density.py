@@ -69,10 +69,12 @@ def assert_density_matches_the_model(reg):
             transform, free = model.rvs_to_transforms[model[key]], pt.constant(values[key])
             free = transform.forward(free)
             point[model.rvs_to_values[model[key]].name] = free.eval(mode=INTERPRETED)
-            # A prior that the user gave keeps PyMC's log, in place of the softplus.
-            if key in posterior.hyper.given:
-                size_in_units = values[key] / cases.as_half_normal(posterior.hyper.given[key]).scale
-                logp += np.log(values[key]) - np.log(-np.expm1(-size_in_units))
+            # In place of the softplus, PyMC has a log for a prior that the user gave, and the
+            # compiled density has one under a tradeoff.
+            settings = density.density.sigma if key == "sigma" else density.density.scale
+            in_logs = np.log(values[key] / -np.expm1(-values[key] / settings.prior_scale))
+            is_traded = len(density.density.tradeoff.squares) > 0
+            logp += in_logs * ((key in posterior.hyper.given) - is_traded)
         point[f"{posterior.variable_name}_constrained__"] = theta[: density.dimension]
         if posterior.separate_intercept:
             point["Intercept_centered__"] = theta[-1]

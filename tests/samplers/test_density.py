@@ -31,6 +31,14 @@ GIVEN = {
 CASES = {
     "default": {},
     "wide": dict(data=simulate(6, 12)),
+    "wide with a sum": dict(data=simulate(6, 12), constraints=c.total(equals=0)),
+    "wide with a sign": dict(
+        data=simulate(6, 12),
+        constraints="x1 >= 0",
+        prior=priors.elastic_net(),
+        other_priors=GIVEN,
+        unpenalized="x0",
+    ),
     "weights and offset": dict(
         weights=WEIGHTS, offset=OFFSET, unpenalized=["x1"], standardize="norm"
     ),
@@ -92,6 +100,7 @@ def test_the_cases_cover_all_that_the_density_declares():
     assert any(len(p.walls) > 1 for p in placements) and any(p.chart.chains for p in placements)
     assert any(part.tied_scale.follows_sigma for part in parts)
     assert any(part.scale.floor for part in parts)
+    assert any(len(part.tradeoff.squares) for part in parts)
 
 
 @pytest.mark.parametrize(
@@ -123,7 +132,8 @@ def test_the_gradient_in_use_differs_from_the_true_one_only_by_rounded_corners(n
     multipliers = posterior.problem.prior_multipliers[: posterior.size]
     # Every corner that the rules let a coefficient cross is rounded.
     has_corners = corner_slope(posterior, np.ones(1), 1.0) > 0
-    crossing = (multipliers > 0) & ~posterior.rules.involved
+    inequalities = posterior.rules.A.toarray()[~posterior.rules.equal]
+    crossing = (multipliers > 0) & ~inequalities.any(axis=0)
     assert np.array_equal(rounding > 0, crossing & has_corners)
 
     def nats_from_corner(theta):
@@ -153,7 +163,17 @@ def test_the_gradient_in_use_differs_from_the_true_one_only_by_rounded_corners(n
     slopes = exact.slopes(lambda point: exact(point)[0], theta, directions)
     assert logp == true_logp
     assert directions @ true_gradient == pytest.approx(slopes, rel=1e-4, abs=1e-4)
-    change = used.slopes(lambda point: used.draw(point).b, theta, directions) @ force
+
+    def shrunk(point):
+        """The coefficients, on which the force acts in units that follow the prior's scale."""
+        there = used.draw(point)
+        if not has_corners:
+            return there.b
+        if posterior.shrinkage.prior.name == "fatso":
+            return there.b * draw.scale / there.scale
+        return there.b * corner_slope(posterior, None, there.scale) / slope
+
+    change = used.slopes(shrunk, theta, directions) @ force
     assert change.any() == rounding.any()
     tolerance = 1e-5 * np.abs(change).max()
     assert_allclose(directions @ (gradient - true_gradient), change, rtol=0, atol=tolerance)

@@ -73,9 +73,7 @@ class Run:
 
     def _sample_compiled(self, draws: int, target_accept: float, seed: int) -> Any:
         posterior = self.posterior
-        # Rounded corners err in the scale's gradient, which adds up over a prior's wide range.
-        keeps_corners = _is_prior(posterior) and posterior.random_scale
-        density = compiled.describe(posterior, 1.0 if keeps_corners else target_accept)
+        density = compiled.describe(posterior, target_accept)
         size = posterior.approximation.chart.dimension + len(compiled.free_coordinates(posterior))
         idata, draw = nutpie_private.sample(
             density,
