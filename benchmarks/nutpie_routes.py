@@ -22,7 +22,7 @@ TARGET_ACCEPT = 0.85
 
 @numba.njit(nogil=True)
 def _logp(record: np.ndarray, theta: np.ndarray, gradient: np.ndarray) -> float:
-    return log_density(record[0], theta, gradient, None)[0]
+    return log_density(record[0], theta, gradient, None, None)[0]
 
 
 def _public(density: Density, size: int, **options: Any) -> None:

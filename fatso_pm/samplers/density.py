@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fatso_pm.compiling import kernel
+from fatso_pm.families.compiled import LikelihoodTerm
 from fatso_pm.samplers.adaptive import (
     AdaptiveWalls,
     project_adaptively,
@@ -36,6 +37,7 @@ from fatso_pm.samplers.intervals import IntervalWalls, squeeze, squeeze_gradient
 from fatso_pm.samplers.likelihoods import (
     LinearPredictor,
     Observed,
+    gaussian,
     linear_predictor,
     linear_predictor_gradient,
     log_likelihood,
@@ -77,15 +79,20 @@ class Draw(NamedTuple):
     intercept: Any
 
 
-def walls_of(density: Density) -> bool | None:
-    """Return `log_density`'s ``walls``. With None, numba leaves out a third of what it compiles."""
-    parts = density.adaptive.G, density.intervals.variance_weights, density.polyhedron.G
-    return any(part.rows for part in parts) or None
+def parts_of(density: Density) -> tuple[bool | None, bool | None]:
+    """Return `log_density`'s ``walls`` and ``families``. numba does not compile what is None.
+
+    So the commonest models wait half as long after an install.
+    """
+    walls = density.adaptive.G, density.intervals.variance_weights, density.polyhedron.G
+    if any(wall.rows for wall in walls):
+        return True, True
+    return None, None if density.observed.term == LikelihoodTerm.GAUSSIAN else True
 
 
 @kernel(error_model="numpy")
 def log_density(
-    model: Any, theta: np.ndarray, d_theta: np.ndarray, walls: bool | None
+    model: Any, theta: np.ndarray, d_theta: np.ndarray, walls: bool | None, families: bool | None
 ) -> tuple[float, Draw]:
     """Return the log density and the model's variables, and write the gradient to ``d_theta``."""
     # Sigma and the scale, each as a ratio to its typical value, and the intercept.
@@ -129,7 +136,10 @@ def log_density(
     of_unpenalised = normals(model.unpenalised, b, d_b)
     eta = linear_predictor(model.predictor, b, level)
     d_eta = np.empty(len(eta))
-    of_data, d_log_sigma = log_likelihood(model.observed, eta, sigma, d_eta)
+    if families is None:
+        of_data, d_log_sigma = gaussian(model.observed, eta, sigma, d_eta)
+    else:
+        of_data, d_log_sigma = log_likelihood(model.observed, eta, sigma, d_eta)
     d_level = linear_predictor_gradient(model.predictor, d_eta, d_b)
     logp += of_penalised + of_unpenalised + of_data
 

@@ -17,7 +17,7 @@ from numba import carray, from_dtype, types
 from nutpie.compile_pymc import CompiledPyMCModel
 
 from fatso_pm.compiling import callback
-from fatso_pm.samplers.density import Density, Draw, log_density, walls_of
+from fatso_pm.samplers.density import Density, Draw, log_density, parts_of
 from fatso_pm.samplers.records import pack, record_type
 
 SUCCESS, DIVERGENCE = 0, 3  # nutpie treats a positive code as a divergence
@@ -28,20 +28,22 @@ _MODEL = types.CPointer(from_dtype(record_type(Density)))
 
 
 @cache
-def callbacks(walls: bool | None) -> tuple[Any, Any]:
-    """Return the callbacks of the density and of a stored draw, for `log_density`'s ``walls``."""
+def callbacks(walls: bool | None, families: bool | None) -> tuple[Any, Any]:
+    """Return the callbacks of the density and of a stored draw, for a result of `parts_of`."""
 
     @callback(types.int64(types.uint64, _FLOATS, _FLOATS, _FLOATS, _MODEL))
     def logp_callback(size: int, theta: Any, gradient: Any, logp: Any, model: Any) -> int:
         """Write the log density and its gradient."""
         d_theta = carray(gradient, size)
-        logp[0], _ = log_density(carray(model, 1)[0], carray(theta, size), d_theta, walls)
+        logp[0], _ = log_density(carray(model, 1)[0], carray(theta, size), d_theta, walls, families)
         return SUCCESS if math.isfinite(logp[0] + d_theta.sum()) else DIVERGENCE
 
     @callback(types.int64(types.uint64, types.uint64, _FLOATS, _FLOATS, _MODEL))
     def expand_callback(size: int, width: int, theta: Any, out: Any, model: Any) -> int:
         """Write the values to store for a draw."""
-        _, draw = log_density(carray(model, 1)[0], carray(theta, size), np.empty(size), walls)
+        _, draw = log_density(
+            carray(model, 1)[0], carray(theta, size), np.empty(size), walls, families
+        )
         values = carray(out, width)
         for j in range(len(draw.b)):
             values[j] = draw.b[j]
@@ -56,7 +58,7 @@ def sample(density: Density, size: int, **options: Any) -> tuple[xr.DataTree, Dr
 
     ``options`` are those of `nutpie.sample`.
     """
-    packed, (logp_callback, expand_callback) = pack(density), callbacks(walls_of(density))
+    packed, (logp_callback, expand_callback) = pack(density), callbacks(*parts_of(density))
     width = density.chart.basis.rows - SIGMA
     model = CompiledPyMCModel(
         dims={},

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
+from scipy.linalg import lapack
 
 from fatso_pm.compiling import kernel
 from fatso_pm.constraints.curved import Ball
@@ -381,6 +382,24 @@ class _Run:
         residuals, _ = self.refresh()
         return bool(residuals[cached].max() <= FINISHED and not self.x[self.state == TIGHT].any())
 
+    def solve_ridge(self) -> bool:
+        """Say whether one linear solve reaches the minimum, as it should for a small plain ridge.
+
+        A posterior's set-up needs no other solves, and so need not wait for any to be compiled.
+        """
+        quadratic, l2, q = self.quadratic, self.penalty.l2, len(self.x)
+        if len(self.rows.h) > q or self.kinked.any() or not l2.all() or q > SMALL_PROBLEM:
+            return False
+        quadratic.cache(np.arange(q))
+        hessian = quadratic.gram[np.ix_(quadratic.slot, quadratic.slot)] + np.diag(l2)
+        _, step, singular = lapack.dposv(hessian, self.gradient + l2 * self.x)
+        start, self.x = self.x, self.x - step
+        if not singular and self.refresh()[0].max() <= FINISHED:
+            return True
+        self.x = start
+        self.refresh()
+        return False
+
     def descend_without_gram(self) -> None:
         """Solve a separable problem by products with the data alone."""
         quadratic = self.quadratic
@@ -451,6 +470,8 @@ class _Run:
     def solve(self) -> Solution:
         """Return the verified minimum, or raise `ConvergenceError`."""
         quadratic, separable = self.quadratic, self.program.separable
+        if self.solve_ridge():
+            return self.solution(float(self.residuals()[0].max()), self.state == TIGHT)
         residuals, violation = self.residuals()
         idle_rounds = misses = 0
         for round_number in range(MAX_ROUNDS):
@@ -495,6 +516,10 @@ class _Run:
                 self.shrinkage = quadratic.stiffness + float(ridge.max()) / quadratic.curvature
         if not optimality <= (ACCEPTED_STEP if self.program.has_planes else ACCEPTED):
             raise unverified(optimality)
+        return self.solution(optimality, tight)
+
+    def solution(self, optimality: float, tight: np.ndarray) -> Solution:
+        """Return the current point, whose `residuals` were the last to be computed."""
         return Solution(
             x=self.x,
             optimality=optimality,

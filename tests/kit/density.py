@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 from fatso_pm.distributions.graph import INTERPRETED
 from fatso_pm.posterior import cases, compiled
-from fatso_pm.samplers.density import log_density, walls_of
+from fatso_pm.samplers.density import log_density, parts_of
 from fatso_pm.samplers.nutpie_private import callbacks
 from fatso_pm.samplers.records import pack
 
@@ -35,13 +35,13 @@ class Compiled:
         gradient, logp = np.empty(self.size), np.empty(1)
         signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_uint64, *[ctypes.c_void_p] * 4)
         arrays = theta, gradient, logp, self.packed.record
-        logp_callback, _ = callbacks(walls_of(self.density))
+        logp_callback, _ = callbacks(*parts_of(self.density))
         assert signature(logp_callback.address)(self.size, *(a.ctypes.data for a in arrays)) == 0
         return logp[0], gradient
 
     def draw(self, theta):
         return log_density(
-            self.packed.record[0], theta, np.empty(self.size), walls_of(self.density)
+            self.packed.record[0], theta, np.empty(self.size), *parts_of(self.density)
         )[1]
 
     def slopes(self, function, theta, directions):

@@ -183,7 +183,8 @@ def test_the_gradient_in_use_differs_from_the_true_one_only_by_rounded_corners(n
 def test_a_term_that_is_not_listed_is_never_taken_for_another(field):
     density = Compiled(regression(), 0.85)
     density.packed.record[field]["term"] = 99
-    assert np.isnan(log_density(density.packed.record[0], *np.zeros((2, density.size)), True)[0])
+    theta, gradient = np.zeros((2, density.size))
+    assert np.isnan(log_density(density.packed.record[0], theta, gradient, True, True)[0])
 
 
 @dataclass(frozen=True, repr=False)

@@ -15,7 +15,7 @@ from fatso_pm.posterior.options import read_options
 from fatso_pm.posterior.plan import Posterior
 from fatso_pm.results.naming import coefficient_draws
 from fatso_pm.samplers import nutpie_private
-from fatso_pm.samplers.density import log_density, walls_of
+from fatso_pm.samplers.density import log_density, parts_of
 from fatso_pm.samplers.records import pack
 
 CHAINS = 4
@@ -90,8 +90,10 @@ class Run:
         def make_density() -> Callable:
             packed, gradient = pack(density), np.empty(size)
             constant = compiled.constant_log_jacobian(posterior, density)
-            walls = walls_of(density)
-            return lambda theta: log_density(packed.record[0], theta, gradient, walls)[0] + constant
+            parts = parts_of(density)
+            return lambda theta: (
+                log_density(packed.record[0], theta, gradient, *parts)[0] + constant
+            )
 
         self._make_density = make_density
         return idata
