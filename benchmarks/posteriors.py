@@ -15,12 +15,13 @@ from tmg_hmc import TMGSampler
 import fatso_pm as fp
 from benchmarks.datasets import DATA, Data, external, polytope, simulate
 from benchmarks.plain import plain_model
-from benchmarks.report import Race, timed
+from benchmarks.report import Race, duration, figure, timed
 from fatso_pm import constraints, priors
 
 # Peers compute neither diagnostics nor log-likelihoods.
 BARE = {"cores": 1, "quiet": True, "log_likelihood": False, "compute_convergence_checks": False}
 SEEDS = range(3)
+WIDE_HEADER = ["Size", "Gradients a draw", "Worst coefficient", "Worst variable"]
 
 PROSTATE = """
 import time
@@ -119,3 +120,20 @@ def races(folder: Path | None) -> Iterator[Race]:
     first, second, plain = np.median([new_process(OURS) + new_process(PLAIN) for _ in SEEDS], 0)
     yield Race("First posterior in a process, prostate", first, "plain PyMC", plain)
     yield Race("Second posterior, other data", second, "the first", first)
+
+
+def wide_rows() -> Iterator[list[str]]:
+    """Sample ever more columns on 120 rows, with 2 chains of 1,000 draws at each of two seeds."""
+    fp.Regression.from_arrays(*simulate(20, 5)).sample(10, **BARE)
+    for p in (200, 600, 2000):
+        sample = fp.Regression.from_arrays(*simulate(120, p)).sample
+        runs = [timed(sample, 1000, chains=2, random_seed=seed, **BARE) for seed in range(2)]
+        seconds = sum(time for time, _ in runs)
+        steps = np.mean([idata.sample_stats["n_steps"] for _, idata in runs])
+        of_beta = sum(smallest_ess(idata.posterior["beta"]) for _, idata in runs)
+        of_all = sum(smallest_ess(*_variables(idata)) for _, idata in runs)
+        yield [
+            f"120 × {p:,}",
+            figure(steps),
+            *(duration(seconds / ess) for ess in (of_beta, of_all)),
+        ]

@@ -42,7 +42,7 @@ def _compilation() -> Iterator[list[str]]:
 
 def main() -> None:
     """Run the parts that the command line asks for."""
-    parts = ["default", "modes", "posteriors", "compilation", "nutpie", "growth", "rules", "factor"]
+    parts = "default modes posteriors wide compilation nutpie growth rules factor".split()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="a folder with eyedata.csv and riboflavin.csv")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
@@ -53,6 +53,7 @@ def main() -> None:
         "default": (default_call.HEADER, default_call.rows(arguments.data)),
         "modes": (header, map(_row, modes.races(arguments.data))),
         "posteriors": (header, map(_row, posteriors.races(arguments.data))),
+        "wide": (posteriors.WIDE_HEADER, posteriors.wide_rows()),
         "compilation": (["First call, prostate data", "Empty cache", "Warm cache"], _compilation()),
         "nutpie": (["Data", "Cores", "C callbacks", "Python", "Ratio"], nutpie_routes.rows()),
         "growth": (["Job", "Size", "Time", "Extra peak memory"], scaling.growth()),

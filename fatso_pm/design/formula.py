@@ -245,7 +245,7 @@ class FormulaReader:
         terms = [Product(map(looked_up, term.factors)) for term in self.formula]
         try:
             matrix = formulaic.Formula(terms, _ordering="none").get_model_matrix(
-                pd.DataFrame(index=[0]), context=examples, na_action="ignore"
+                pd.DataFrame(index=[0]), context=examples, na_action="ignore", output="numpy"
             )
         except (FormulaicError, ValueError) as error:
             raise ValueError(f"Cannot code the formula's factors: {error}") from None

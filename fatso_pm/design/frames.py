@@ -67,8 +67,10 @@ def plain(column: pd.Series) -> pd.Series:
         return pd.Series(column.to_numpy(dtype=float, na_value=np.nan), column.index)
     if is_date(column):
         return column
-    blank = column.astype(str).str.strip() == ""
-    return column.astype(object).where(column.notna() & ~blank, np.nan)
+    values = column.to_numpy(object, copy=True)
+    blank = [isinstance(value, str) and not value.strip() for value in values]
+    values[pd.isna(values) | np.array(blank, bool)] = np.nan
+    return pd.Series(values, column.index, object, column.name)
 
 
 def is_date(column: pd.Series) -> bool:
@@ -96,8 +98,9 @@ def merely_sorted(column: pd.Series) -> bool:
 
 def _numbers_as_text(values: pd.Series) -> bool:
     """Say whether most values are numbers, but for spaces, commas and signs such as % or $."""
-    text = values.astype(str).str.replace(r"[\s,%$€£]", "", regex=True)
-    return bool(pd.to_numeric(text, errors="coerce").notna().mean() > NUMERIC_SHARE)
+    codes, distinct = pd.factorize(values.astype(str), use_na_sentinel=False)
+    text = distinct.str.replace(r"[\s,%$€£]", "", regex=True)
+    return bool(pd.to_numeric(text, errors="coerce").notna()[codes].mean() > NUMERIC_SHARE)
 
 
 def _text_error(name: str, values: pd.Series, otherwise: str = "") -> ValueError:

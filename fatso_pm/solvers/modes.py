@@ -1,6 +1,7 @@
 """The mode of a regression problem at a given strength. See docs/mathematics.md, "Modes"."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -28,6 +29,9 @@ from fatso_pm.solvers.saturation import finish
 # A rule's margin is judged against its terms, with each coefficient at least this share of a
 # typical one. A curved rule binds if that relative margin is within the solver's tolerance.
 LEAST_SIZE, BINDING = 1e-3, 1e-8
+# A wide fit nears interpolation at these shares of `reference_strength`, under FATSO and under
+# other corners. Weaker modes are reached in steps of this factor, until the face no longer changes.
+FATSO_NEARS, CORNER_NEARS, APPROACH_FACTOR, APPROACH_STEPS = 1e-3, 3e-2, 3.0, 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -258,23 +262,39 @@ class ModeFinder:
             )
         return modes[best]
 
+    def _approach(self, k: float) -> np.ndarray | Solution:
+        """Return a start for ``k``. For a wide fit near interpolation, it is a stronger mode.
+
+        From zero, far more columns would enter than there are rows, and then leave one by one.
+        """
+        start: np.ndarray | Solution = self.start
+        problem, penalty = self.problem, self.problem.penalty
+        is_plain = self.solver.rules.is_box and not problem.costs
+        if not (k and is_plain and problem.is_wide and penalty.kinked.any()):
+            return start
+        first = reference_strength(self) * (CORNER_NEARS if penalty.l1.any() else FATSO_NEARS)
+        steps = first / APPROACH_FACTOR ** np.arange(APPROACH_STEPS)
+        with suppress(ConvergenceError):
+            for stronger in steps[steps > APPROACH_FACTOR**0.5 * k]:
+                start = self.loss.minimise(self.solver, stronger, start)
+        return start
+
     def solve(self, k: float, previous: Mode | None = None) -> Mode:
         """Return the mode at ``k``, starting from ``previous`` if that is feasible here."""
         if self.problem.family.unknown_parameter:
             return self._joint_mode(k, previous)
         if k == np.inf:
             return self._empty_mode()
-        start: np.ndarray | Solution = self.start
-        if previous is not None:
-            same_rules = previous.finder.solver is self.solver
-            if same_rules or self.solver.rules.contains(previous.solution.x):
-                start = previous.solution
-        try:
-            return Mode(self, k, self._minimise(self.solver, k, start))
-        except ConvergenceError:
-            if start is self.start:
-                raise
-            return self.solve(k)
+        if previous is not None and (
+            previous.finder.solver is self.solver or self.solver.rules.contains(previous.solution.x)
+        ):
+            start: np.ndarray | Solution = previous.solution
+        else:
+            start = self._approach(k)
+        if start is not self.start:
+            with suppress(ConvergenceError):
+                return Mode(self, k, self._minimise(self.solver, k, start))
+        return Mode(self, k, self._minimise(self.solver, k, self.start))
 
     def at(self, prior: Prior, previous: Mode | None = None) -> Mode:
         """Return the mode under a prior that has ``k``, a bound, or no penalty."""
@@ -287,6 +307,18 @@ class ModeFinder:
         penalty = self.problem.penalty.times(k if k < np.inf else 0.0)
         hessian_root = GivenPriors(self.loss).hessian_root(point.x) if self.problem.costs else None
         return degrees_of_freedom(point, penalty, self.loss.expansion(point.x), hessian_root)
+
+
+def reference_strength(finder: ModeFinder) -> float:
+    """Return a ``k`` at which the penalty's gradient is about as large as the loss's."""
+    penalty, penalised = finder.problem.penalty, finder.problem.penalised
+    gradient, curvature = finder.loss.sizes
+    corner = penalty.l1.copy()
+    if penalty.differences is not None and not corner.any():
+        corner = abs(penalty.differences).sum(axis=0)
+    if corner.any():
+        return float(gradient / corner[corner > 0].min())
+    return float(curvature / (penalty.l2 + penalty.fatso**2)[penalised].min())
 
 
 def unpenalised_estimate(problem: Problem) -> Mode:

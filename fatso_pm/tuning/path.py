@@ -9,10 +9,9 @@ from fatso_pm.problem import Problem
 from fatso_pm.results.optimum import Optimum
 from fatso_pm.results.path import Path
 from fatso_pm.solvers.homotopy import exact_path
-from fatso_pm.solvers.modes import ModeFinder, check_modes
+from fatso_pm.solvers.modes import ModeFinder, check_modes, reference_strength
 from fatso_pm.tuning.grids import grid, simplest_first
 from fatso_pm.tuning.search import trace
-from fatso_pm.tuning.strength import reference_strength
 
 EXACT_BY_DEFAULT = 500
 

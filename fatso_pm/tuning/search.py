@@ -38,7 +38,6 @@ NEGLIGIBLE = 1e-3
 JUMP = 1.5
 AMPLE_ROWS = 2  # for each column; with fewer, the weak end of the grid is close to interpolation
 AGREEING = 0.8  # the share of the folds that must score worse than at the best, given ample rows
-NEAR_INTERPOLATION = 40  # the place in the default grid from which a wide fit is that
 RISING = 4  # scores in a row that must rise for the score to have turned up
 
 
@@ -216,15 +215,6 @@ class _Search:
                 break
             self.add(more)
 
-    def _way_to(self, place: int) -> np.ndarray:
-        """Return stronger values from which to reach a mode that all but interpolates wide data.
-
-        From a cold start, far more columns would enter than there are rows.
-        """
-        if not (self.over_strength and self.finder.problem.is_wide and place >= NEAR_INTERPOLATION):
-            return np.zeros(0, int)
-        return np.arange(NEAR_INTERPOLATION - RISING, place, RISING)
-
     def choose(self) -> int:
         """Return the place of the best value, or of the sparsest fit within a standard error.
 
@@ -234,7 +224,7 @@ class _Search:
             close = self.within()[:1]
             if self.settings.rule == "1se":
                 close = self.within(np.nan_to_num(self.table["se"].iloc[self.scores.argmin()]))
-            self.solve(np.r_[self._way_to(close[0]), close])
+            self.solve(close)
             p = self.finder.problem.p
             selected = {
                 i: np.count_nonzero(m.coefficients[:p]) for i in close if (m := self.modes[i])

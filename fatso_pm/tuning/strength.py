@@ -9,7 +9,8 @@ import numpy as np
 from fatso_pm.errors import ConvergenceError
 from fatso_pm.priors import Prior
 from fatso_pm.problem import Problem
-from fatso_pm.solvers.modes import Mode, ModeFinder
+from fatso_pm.solvers.modes import Mode, ModeFinder, reference_strength
+from fatso_pm.solvers.quadratic import CHEAP_GRAM
 from fatso_pm.tuning.sigma import joint_mode
 
 GRID = 50
@@ -42,18 +43,6 @@ def mode_for(finder: ModeFinder, prior: Prior, previous: Mode | None = None) -> 
     if problem.has_unknown_sigma:
         return joint_mode(finder, lam, reference_strength(finder))
     return finder.solve(lam * (problem.sigma or 1.0) ** 2, previous)
-
-
-def reference_strength(finder: ModeFinder) -> float:
-    """Return a ``k`` at which the penalty's gradient is about as large as the loss's."""
-    penalty, penalised = finder.problem.penalty, finder.problem.penalised
-    gradient, curvature = finder.loss.sizes
-    corner = penalty.l1.copy()
-    if penalty.differences is not None and not corner.any():
-        corner = abs(penalty.differences).sum(axis=0)
-    if corner.any():
-        return float(gradient / corner[corner > 0].min())
-    return float(curvature / (penalty.l2 + penalty.fatso**2)[penalised].min())
 
 
 def _strongest_by_bisection(finder: ModeFinder, reference: float) -> tuple[float, Mode]:
@@ -149,7 +138,9 @@ def _decades_to_go(finder: ModeFinder, strongest: Mode, top: float, usual: int) 
         allowance = max(enough, least / problem.response.count) if scale_free else enough
         return next(decades for decades, value in deviances.items() if value <= least + allowance)
 
-    if not wide and usual < most and first_good_enough([usual, most]) == usual:
+    # Most data need no more, which two long jumps show. On a large face, short steps cost less.
+    may_jump = not wide and problem.size <= CHEAP_GRAM
+    if may_jump and usual < most and first_good_enough([usual, most]) == usual:
         return usual
     return first_good_enough(range(1 + most))
 
