@@ -283,8 +283,12 @@ class Approximation:
             return rows - np.outer(ones, ones @ rows), targets - ones * (ones @ targets)
         return rows, targets
 
-    def _unpenalised_rows(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return the unpenalised coefficients' priors as observations with the noise sigma."""
+    def _unpenalised_rows(self, data_rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the unpenalised coefficients' priors as observations with the noise sigma.
+
+        If sigma can come near 0, such observations would come to outweigh the data. They are then
+        kept only along directions in which the data say less than the priors do.
+        """
         problem, p = self.problem, self.problem.p
         places = np.flatnonzero(~problem.penalised[: self.size])
         rows = (np.arange(self.size) == places[:, None]).astype(float)
@@ -292,12 +296,18 @@ class Approximation:
             rows[places == p, :p] = problem.scaling.means
         means, sds = np.reshape([self._normal_prior(j) for j in places.tolist()], (-1, 2)).T
         weights = self.sigma / sds
-        return rows * weights[:, None], weights * means
+        rows, targets = rows * weights[:, None], weights * means
+        if not self.can_interpolate or not len(places):
+            return rows, targets
+        in_prior_sds = data_rows[:, places] @ np.linalg.inv(rows[:, places]) * self.sigma
+        information, axes = np.linalg.eigh(in_prior_sds.T @ in_prior_sds / self.sigma_unit**2)
+        weak = axes[:, information < 1].T
+        return weak @ rows, weak @ targets
 
     def _linear_model(self) -> whitening.LinearModel:
         chart = self.chart
         data_rows, data_targets = self._data_rows()
-        prior_rows, prior_targets = self._unpenalised_rows()
+        prior_rows, prior_targets = self._unpenalised_rows(data_rows)
         rows, targets = np.r_[data_rows, prior_rows], np.r_[data_targets, prior_targets]
         gap = self._prior_rows @ (chart.point(self._centre) - self._stand_in_mean)
         penalised = chart.projected_dimension(self.problem.penalised[: self.size])

@@ -64,7 +64,7 @@ def diagnose(idata: xr.DataTree) -> list[str]:
         found.append(f"R-hat is up to {rhat:.3f}, above {MOST_RHAT}: draw more")
     if not (ess := arviz_stats.ess(values, **axes).min()) >= LEAST_ESS_PER_CHAIN * chains:
         found.append(
-            f"the smallest effective sample size is {ess:.0f}, below {LEAST_ESS_PER_CHAIN} a "
-            "chain: draw more"
+            f"the smallest effective sample size is {ess:.0f}, below "
+            f"{LEAST_ESS_PER_CHAIN * chains} ({LEAST_ESS_PER_CHAIN} a chain): draw more"
         )
     return found

@@ -17,6 +17,8 @@ RIDGE = 1e-11
 # Conjugate gradients cut the gradient to this share, so a few rounds on one face reach rounding.
 CG_TOLERANCE = 1e-5
 MAX_CG_STEPS = 500
+# The penalty is balanced at a residual of this share of its largest slope.
+BALANCED, MAX_STALLS = 1e-8, 2
 # A step is halved down to a millionth of its length.
 STEP_LENGTHS = 0.5 ** np.arange(20)
 
@@ -71,23 +73,33 @@ def solve_wide(
 ) -> np.ndarray:
     """Alternate coordinate descent, which finds the face, with Newton steps, which finish it.
 
-    Stop when no `box_residual` exceeds ``tolerance``. The start ``x`` is overwritten.
+    Go on until no `box_residual` exceeds ``tolerance``. Along directions that the data do not see,
+    only the penalty pulls. So if that is faint, go on until it is balanced too, or rounding
+    ends the progress. The start ``x`` is overwritten.
     """
     matrix = quadratic.matrix
     terms = coordinate_terms(penalty, lower, upper)
+    # A plain ridge needs no sweeps, which would only stray where the data do not see.
+    has_faces = penalty.kinked.any() or np.isfinite([lower, upper]).any()
+    least, stalls = np.inf, 0
     for _ in range(MAX_ROUNDS):
-        descend_columns(
-            columns=matrix.by_column,
-            weights=quadratic.weights,
-            slopes=quadratic.base + quadratic.weigh(matrix.times(x)),
-            x=x,
-            terms=terms,
-            ratio=penalty.ratio,
-            sums=np.array(penalty.sums(x)),
-            sweeps=SWEEPS_PER_ROUND,
-        )
+        if has_faces:
+            descend_columns(
+                columns=matrix.by_column,
+                weights=quadratic.weights,
+                slopes=quadratic.base + quadratic.weigh(matrix.times(x)),
+                x=x,
+                terms=terms,
+                ratio=penalty.ratio,
+                sums=np.array(penalty.sums(x)),
+                sweeps=SWEEPS_PER_ROUND,
+            )
         x = _newton_step(quadratic, penalty, x, lower, upper)
         l1, l2 = penalty.net(x)
-        if box_residual(quadratic.gradient(x) + l2 * x, x, l1, lower, upper).max() <= tolerance:
-            break
+        residual = box_residual(quadratic.gradient(x) + l2 * x, x, l1, lower, upper).max()
+        if residual <= tolerance:
+            stalls += residual > least / 2
+            least = min(least, residual)
+            if residual <= BALANCED * (l1 + l2 * np.abs(x)).max() or stalls > MAX_STALLS:
+                break
     return x

@@ -28,6 +28,7 @@ from fatso_pm.solvers.quadratic import Quadratic
 from fatso_pm.tuning.folds import Fold
 
 MOST_COORDINATES = 2000  # in a fold's Gram matrix
+MOST_FILLED = 10**6  # entries up to which sparse columns are made dense
 # A fold is solved when no residual exceeds this share of the penalty's largest slope. For
 # least squares, further digits cost next to nothing.
 ACCURACY, SQUARES_ACCURACY = 1e-3, 1e-7
@@ -44,7 +45,7 @@ def is_plain(problem: Problem, folds: Sequence[Fold]) -> bool:
     """Say whether each fold has one mode, which coordinate descent on shared columns can find."""
     family, prior, rules, p = problem.family, problem.prior, problem.all_rules, problem.p
     columns, _ = problem.matrix.stored  # sparse too if most of a dense array is zero
-    if sparse.issparse(columns) or not problem.centred:
+    if (sparse.issparse(columns) and np.prod(columns.shape) > MOST_FILLED) or not problem.centred:
         return False
     if problem.groups or problem.costs or problem.differences is not None or prior.is_adaptive:
         return False

@@ -11,17 +11,16 @@ from fatso_pm.errors import ConvergenceError, NoModeError, count, one_of
 from fatso_pm.observations import Observations
 from fatso_pm.priors import Prior
 from fatso_pm.solvers.modes import Mode, ModeFinder
-from fatso_pm.solvers.quadratic import CHEAP_GRAM
 from fatso_pm.tuning.choice import DEFAULT_FOLDS, METHODS, Choice, Settings, default_settings
 from fatso_pm.tuning.folds import Fold, leave_one_out, read_folds
 from fatso_pm.tuning.grids import grid, grid_finder, require_tunable, simplest_first, with_strength
 from fatso_pm.tuning.parallel import with_bar
 from fatso_pm.tuning.scores import TIED, CrossValidation, criterion, eligible_scores, out_of_fold
 from fatso_pm.tuning.small import count_terms, search_small
+from fatso_pm.tuning.stopping import RISING, EarlyStop
 from fatso_pm.tuning.strength import (
     MOST_DECADES,
     STRIDE,
-    Grid,
     beyond,
     bounds_at,
     is_scale_free,
@@ -36,9 +35,6 @@ from fatso_pm.tuning.tables import observations_of
 NEGLIGIBLE = 1e-3
 # A joint mode has jumped if it changes the data's weight against the prior by this factor.
 JUMP = 1.5
-AMPLE_ROWS = 2  # for each column; with fewer, the weak end of the grid is close to interpolation
-AGREEING = 0.8  # the share of the folds that must score worse than at the best, given ample rows
-RISING = 4  # scores in a row that must rise for the score to have turned up
 
 
 def _default_folds(observations: Observations) -> int:
@@ -78,7 +74,6 @@ class _Search:
         self.priors: list[Prior] = []
         self.modes: list[Mode | None] = []
         self.validation: CrossValidation | None = None
-        self.is_improved_later = False
 
     def _learn(self, finder: ModeFinder) -> Choice:
         inner = self.settings._replace(over="k", values=None, rule="min")
@@ -124,40 +119,19 @@ class _Search:
         )
         return self.validation
 
-    def _is_past_the_best(self, finder: ModeFinder, grid: Grid) -> bool:
-        """Say whether the scores have turned up, and no weaker strength is likely to do better."""
-        assert self.validation is not None
-        scores, problem = self.scores, finder.problem
-        best, latest = int(scores.argmin()), scores[-RISING - 1 :]
-        if len(latest) <= RISING or not np.isfinite(latest).all() or (np.diff(latest) <= 0).any():
-            return False
-        if problem.response.count < AMPLE_ROWS * problem.p:
-            return bool(latest[-1] > scores[best] + self.table["se"].iloc[best])
-        changes = self.validation.scores[:, -1] - self.validation.scores[:, best]
-        if not (changes > 0).mean() >= AGREEING or self.is_improved_later:
-            return False
-        if problem.size > CHEAP_GRAM:
-            return False  # the check below would cost more than the rest of the grid
-        # Nearly collinear columns come in long after noise has raised the score.
-        self.solve([best])
-        self.is_improved_later = True
-        with suppress(ConvergenceError, NoModeError):
-            if (mode := self.modes[best]) is not None:
-                weakest = self.finder.solve(grid.weakest, mode)
-                at_best, at_end = criterion("aic", [mode, weakest], self.observations)["score"]
-                self.is_improved_later = not at_best <= at_end
-        return not self.is_improved_later
-
     def descend(self, finder: ModeFinder, empty: bool) -> np.ndarray:
         """Score the default values of ``k``, on folds only until past the best; return them all."""
         grid = usual_grid(finder)
         left = np.r_[np.inf, grid.usual] if empty else grid.usual
         prior = finder.problem.prior.at("k", left[0])
         if self.folds is not None and self._validation(prior).follow_strengths(self.finder):
+            validation, stop = self._validation(prior), EarlyStop(self.finder, grid.weakest)
             starts = range(0, len(left), RISING)
-            for start in with_bar(starts, len(starts), self._validation(prior).title):
+            for start in with_bar(starts, len(starts), validation.title):
                 self.add(left[start : start + RISING])
-                if self._is_past_the_best(finder, grid):
+                errors = self.table["se"].to_numpy()
+                if stop.is_due(self.values, self.scores, errors, validation.scores):
+                    self.modes = [stop.modes.get(k) for k in self.values]
                     return grid.usual
             left = left[:0]
         further = grid.further(finder)

@@ -71,3 +71,23 @@ def test_only_coefficients_without_walls_count_towards_fitting_every_row(options
 def test_a_wide_response_that_never_varies_is_refused():
     with pytest.raises(ValueError, match="collapses to sigma = 0"):
         fp.Regression.from_arrays(X[:8, :12], np.ones(8)).sample(**BARE)
+
+
+def test_a_strong_unpenalised_effect_leaves_no_funnel():
+    options = dict(prior=priors.ridge(), unpenalized="x0")
+    reg = fp.Regression.from_arrays(X[:30, :100], Y[:30] + 100 * X[:30, 0], **options)
+    idata = reg.sample(1000, chains=2, random_seed=0, **BARE)
+    effect = idata.posterior["beta"].sel(predictor="x0")
+    assert abs(effect.mean() - 101) < 4 * effect.std() < 5
+    assert not idata.sample_stats["diverging"].any()
+    assert arviz_stats.ess(idata.posterior["sigma"].to_numpy(), chain_axis=0, draw_axis=1) > 400
+
+
+def test_what_the_data_leave_open_keeps_its_prior():
+    options = dict(prior=priors.ridge(), unpenalized=["x0", "x1"])
+    reg = fp.Regression.from_arrays(X[:30, [0, *range(100)]], Y[:30] + 100 * X[:30, 0], **options)
+    beta = reg.sample(1000, chains=2, random_seed=0, **BARE).posterior["beta"].to_numpy()
+    squares = (beta[..., 0] - beta[..., 1]) ** 2
+    error = arviz_stats.mcse(squares, chain_axis=0, draw_axis=1)
+    expected = 2 * reg._posterior.hyper.coefficient_scales[0] ** 2
+    assert squares.mean() == pytest.approx(expected, abs=4 * error) and error < expected / 5

@@ -55,3 +55,13 @@ def test_the_set_up_of_a_plain_posterior_needs_no_compiled_solver(monkeypatch):
         monkeypatch.setattr(polyhedral, name, None)
     hyper = fp.Regression.from_arrays(X[:, :8], Y)._posterior.hyper
     assert hyper.pilot is not None
+
+
+@pytest.mark.parametrize("standardize, k", [(True, 1e-4), (True, 1e-14), (False, 1e-7)])
+def test_a_very_wide_ridge_is_right_where_only_the_penalty_pulls(standardize, k):
+    columns, y = simulate(30, 1500)
+    sd = columns.std(0) if standardize else 1.0
+    left, values, right = np.linalg.svd((columns - columns.mean(0)) / sd, full_matrices=False)
+    expected = (values / (values**2 + k) * (y @ left))[:-1] @ right[:-1] / sd
+    reg = fp.Regression.from_arrays(columns, y, prior=priors.ridge(k=k), standardize=standardize)
+    assert_allclose(reg.find_map().coef, expected, atol=1e-6 * np.abs(expected).max())

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import special
+from scipy import sparse, special
 
 import fatso_pm as fp
 from fatso_pm import constraints as c
@@ -94,3 +94,28 @@ def test_collinear_columns_are_found_after_noise_has_raised_the_score():
     early = fit.tuning["score"].iloc[:45]
     assert early.iloc[-1] > early.min() + 0.5 and early.min() > 4
     assert fit.tuning["score"].min() < 2 and fit.coef["x1"] == pytest.approx(2e4, rel=0.1)
+
+
+@pytest.mark.parametrize("prior", [priors.fatso(), priors.ridge()], ids=repr)
+@pytest.mark.parametrize("n", [150, 300])
+def test_contrasts_are_found_after_a_shared_direction_has_raised_the_score(n, prior):
+    rises = 0
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        own = rng.normal(size=(n, 100))
+        X = own + 3 * rng.normal(size=(n, 1))
+        y = rng.random(n) < special.expit(own[:, :4] @ [1.5, -1.5, 1.5, -1.5])
+        tuning = fp.Regression.from_arrays(X, y, family="binomial", prior=prior).find_map().tuning
+        first = tuning["score"].to_numpy()[:12]
+        rises += (np.diff(first) > 0).sum() >= 4
+        assert tuning["score"].min() < 0.95 * first[0]
+    assert rises
+
+
+def test_small_sparse_columns_go_in_lockstep(monkeypatch):
+    rng = np.random.default_rng(0)
+    X = sparse.random_array((200, 20), density=0.1, rng=rng)
+    reg = fp.Regression.from_arrays(
+        X, rng.poisson(np.exp(X @ np.arange(20) / 20)), family="poisson"
+    )
+    assert_scores_are_exact_ones(reg, monkeypatch, 1e-3)
