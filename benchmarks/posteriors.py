@@ -124,7 +124,7 @@ def races(folder: Path | None) -> Iterator[Race]:
 
 def wide_rows() -> Iterator[list[str]]:
     """Sample ever more columns on 120 rows, with 2 chains of 1,000 draws at each of two seeds."""
-    fp.Regression.from_arrays(*simulate(20, 5)).sample(10, **BARE)
+    fp.Regression.from_arrays(*simulate(40, 20)).sample(10, **BARE)
     for p in (200, 600, 2000):
         sample = fp.Regression.from_arrays(*simulate(120, p)).sample
         runs = [timed(sample, 1000, chains=2, random_seed=seed, **BARE) for seed in range(2)]
