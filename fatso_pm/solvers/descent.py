@@ -27,6 +27,9 @@ MAX_SHRINKAGE = 10
 # factorisation's cost grows faster than a sweep's.
 LEAST_SWEEPS = 3
 COORDINATES_PER_SWEEP = 100
+# Up to this many coordinates, descent opens with a Newton step. With more it does so if sweeps
+# crawl: if the last of so many keeps this share of the change that the one before it made.
+CHEAP_NEWTON, TRIAL_SWEEPS, CRAWLING = 400, 6, 0.7
 # The share of its diagonal that is added to the Gram matrix, which is singular when p > n.
 NEWTON_RIDGE = 1e-7
 # The lengths at which a Newton step is tried. The last restores ``sums`` if all others fail.
@@ -285,6 +288,26 @@ def _newton_step(
             return
 
 
+@kernel()
+def _sweep(
+    gram: np.ndarray,
+    gradient: np.ndarray,
+    x: np.ndarray,
+    terms: np.ndarray,
+    ratio: float,
+    sums: np.ndarray,
+    visited: np.ndarray,
+) -> float:
+    """Update the coordinates ``visited`` in turn, and return the largest change in a gradient."""
+    largest_change = 0.0
+    for j in visited:
+        step = update_coordinate(j, gradient[j], gram[j, j], x, terms, ratio, sums)
+        if step != 0.0:
+            add_multiple(gradient, step, gram[j], len(x))
+            largest_change = max(largest_change, abs(step) * gram[j, j])
+    return largest_change
+
+
 @kernel(nogil=True)
 def descend_gram(
     gram: np.ndarray,
@@ -301,16 +324,19 @@ def descend_gram(
     Sweeps let coordinates in and out. On correlated columns they crawl, so each of the ``rounds``
     ends with a Newton step. ``x``, the loss's ``gradient`` and ``sums`` are updated in place.
     """
-    k = len(x)
+    # The face of the start settles first. After a fall in the strength, many zeros pass their
+    # thresholds only until it has, and near interpolation they would be slow to leave again.
+    k, before, change = len(x), 0.0, 0.0
+    if k > CHEAP_NEWTON:
+        free, _, _ = _free_coordinates(gram, x, terms)
+        for _ in range(TRIAL_SWEEPS):
+            before, change = change, _sweep(gram, gradient, x, terms, ratio, sums, free)
+    if k <= CHEAP_NEWTON or change > max(CRAWLING * before, tolerance):
+        _newton_step(gram, gradient, x, terms, ratio, sums)
+    everything = np.arange(k)
     for _ in range(rounds):
         for _ in range(LEAST_SWEEPS + k // COORDINATES_PER_SWEEP):
-            largest_change = 0.0
-            for j in range(k):
-                step = update_coordinate(j, gradient[j], gram[j, j], x, terms, ratio, sums)
-                if step != 0.0:
-                    add_multiple(gradient, step, gram[j], k)
-                    largest_change = max(largest_change, abs(step) * gram[j, j])
-            if largest_change <= tolerance:
+            if _sweep(gram, gradient, x, terms, ratio, sums, everything) <= tolerance:
                 return
         _newton_step(gram, gradient, x, terms, ratio, sums)
 
