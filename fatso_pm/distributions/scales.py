@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
+from pytensor.assumptions.specify import SpecifyAssumptions
 from pytensor.compile.ops import ViewOp
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.basic import Alloc, AllocDiag
@@ -61,7 +62,7 @@ def without_factor(variable: Any, axes: frozenset[int]) -> Any | None:
         return None if part is None else pt.atleast_Nd(part, n=variable.ndim)
 
     node, op = variable.owner, variable.owner.op
-    if isinstance(op, SpecifyShape | CheckAndRaise | ViewOp):
+    if isinstance(op, SpecifyShape | SpecifyAssumptions | CheckAndRaise | ViewOp):
         return without_factor(node.inputs[0], axes)
     if isinstance(op, AllocDiag) and variable.ndim == 2:
         part = without_factor(node.inputs[0], frozenset({-1}))

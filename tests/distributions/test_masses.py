@@ -31,6 +31,7 @@ SCALED = {
     "precision": lambda s: normal(0, tau=WEIGHTS / s**2),
     "cov": lambda s: mvn(ZEROS, cov=s**2 * COV),
     "chol": lambda s: mvn(ZEROS, chol=s * np.linalg.cholesky(COV)),
+    "upper chol": lambda s: mvn(ZEROS, chol=s * np.linalg.cholesky(COV).T, lower=False),
     "tau": lambda s: mvn(0, tau=COV / s**2),
     "eye": lambda s: mvn(ZEROS, cov=s * s * pt.eye(3)),
     "diag": lambda s: mvn(ZEROS, cov=pt.diag((s * WEIGHTS) ** 2)),

@@ -16,7 +16,7 @@ from fatso_pm.samplers.records import pack
 DEFAULT_OPTIONS = {"draws": 1, "chains": 1, "nuts": {"target_accept": 0.85}}
 
 
-STEP = 1e-5
+STEP = 1e-4  # shorter differences are lost in the rounding of nearly collinear cases
 
 
 class Compiled:
