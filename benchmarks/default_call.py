@@ -24,7 +24,15 @@ from benchmarks.report import duration, figure
 
 TEST_ROWS, SEEDS, REPEATS = 2000, range(5), 3
 FACTORS, LEVELS = 40, 6
-HEADER = ["Design", "fatso_pm", "adelie", "`LassoCV`", "Times faster", "Error", "adelie's error"]
+HEADER = [
+    "Design",
+    "fatso_pm",
+    "adelie",
+    "`LassoCV`",
+    "Relative speed",
+    "fatso_pm's error",
+    "adelie's error",
+]
 
 
 class Job(NamedTuple):

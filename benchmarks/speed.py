@@ -48,7 +48,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--hardware", default=f"{os.cpu_count()} {platform.machine()} cores")
     arguments = parser.parse_args()
-    header = ["Job", "fatso_pm", "Peer", "Its result", "Times faster"]
+    header = ["Job", "fatso_pm", "Peer", "Its result", "Relative speed"]
     tables = {
         "default": (default_call.HEADER, default_call.rows(arguments.data)),
         "modes": (header, map(_row, modes.races(arguments.data))),

@@ -9,7 +9,12 @@ import fatso_pm as fp
 from fatso_pm import constraints as c
 from fatso_pm import families, priors
 from fatso_pm.errors import ConvergenceError
+from fatso_pm.solvers import descent
+from fatso_pm.solvers.modes import ModeFinder, reference_strength
 from fatso_pm.tuning import lockstep, scores
+from fatso_pm.tuning.folds import read_folds
+from fatso_pm.tuning.tables import observations_of
+from tests.kit.oracle import simulate
 
 
 def regression(family, n, p, seed=0, **options):
@@ -63,6 +68,21 @@ def test_folds_that_repeat_and_omit_rows(monkeypatch):
     rng = np.random.default_rng(0)
     folds = [(rng.integers(10, 50, 45), np.arange(10) + 50 * (i % 2)) for i in range(3)]
     assert_scores_are_exact_ones(regression("gaussian", 60, 8), monkeypatch, 1e-5, folds=folds)
+
+
+@pytest.mark.parametrize("cheap", [True, False])
+def test_folds_near_interpolation_take_few_steps(cheap, monkeypatch):
+    # Beyond 400 coordinates, descent judges by trial sweeps whether to open with a Newton step.
+    reg = fp.Regression.from_arrays(*(simulate(100, 1500) if cheap else simulate(220, 4000)))
+    problem = reg._problem
+    finder, folds = ModeFinder(problem), read_folds(problem, observations_of(problem), 5, 0)[:1]
+    strengths = reference_strength(finder) * np.geomspace(1, 1e-8, 72)
+    together = lockstep.Lockstep(finder, folds)
+    together.scores(strengths[:-4])
+    assert (len(together.fits[0].hessian.cached) <= descent.CHEAP_NEWTON) == cheap
+    monkeypatch.setattr(lockstep, "MAX_STEPS", 3)
+    exact = reg.tune(values=strengths[-4:], folds=[(folds[0].train.rows, folds[0].test.rows)] * 2)
+    assert_allclose(together.scores(strengths[-4:])[0], exact.tuning["score"], rtol=1e-5)
 
 
 def test_exact_folds_take_over_where_lockstep_fails(monkeypatch):
