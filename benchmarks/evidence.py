@@ -30,7 +30,7 @@ def _select(folder: Path | None) -> None:
     header = ["Simulation", *selection.METHODS, "False share of select()"]
     rows = [selection.selection_row(name, results[name]) for name in selection.TRUTHS]
     publish(PAGE, "select rate", table(header, rows))
-    header = ["Data", *selection.METHODS, "Relative speed", "With compiling", "Per effective draw"]
+    header = ["Data", *selection.METHODS, "Times faster", "With compiling", "Per effective draw"]
     rows = [selection.speed_row(*item) for item in results.items()]
     publish(PAGE, "select speed", table(header, rows))
 

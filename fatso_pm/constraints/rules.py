@@ -128,7 +128,8 @@ def make_rule(name: str, build: Callable, of: Any, *arguments: Any, **shown: Any
         if isinstance(value, pd.Series):
             value = value.to_dict()
         if value is not None:
-            parts.append(f"{key}={value!r}")
+            with np.printoptions(legacy="1.25"):  # 0.5, and not np.float64(0.5)
+                parts.append(f"{key}={value!r}")
     listed = ", ".join(shortened(part, MAX_ARGUMENT_LENGTH) for part in parts)
     return Rule(f"{name}({listed})", build, (of, *arguments))
 

@@ -212,3 +212,8 @@ def test_bounds_on_predictions_with_an_offset():
 def test_functions_that_do_not_work_on_tensors(g, message):
     with pytest.raises(ValueError, match=message):
         estimate(c.nonlinear(g, convex=True))
+
+
+def test_numpy_numbers_are_shown_as_plain_ones():
+    rule = c.bounds(["a", "b"], lower=np.float64(0.2), upper=[np.int64(1), 2])
+    assert repr(rule) == "bounds(['a', 'b'], lower=0.2, upper=[1, 2])"
