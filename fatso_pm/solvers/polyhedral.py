@@ -377,7 +377,9 @@ class _Run:
         curves = (penalty.l2 + penalty.fatso)[self.kinked].all()
         if len(self.rows.h) > len(self.x) or not curves or not 0 < len(cached) <= MOST_FINISHED:
             return False
-        self.descend(STATIONARY, FINISHING_ROUNDS)
+        # Descent judges a step by the loss's curvature, which a strong penalty's can dwarf.
+        steepness = 1 + (penalty.l2 + penalty.fatso**2).max() / self.quadratic.curvature
+        self.descend(STATIONARY / steepness, FINISHING_ROUNDS)
         locate(self.rows, self.state, self.x, tighten=True, x_size=self.x_size)
         residuals, _ = self.refresh()
         return bool(residuals[cached].max() <= FINISHED and not self.x[self.state == TIGHT].any())

@@ -50,6 +50,13 @@ def test_a_small_ridge_is_one_linear_solve(monkeypatch, k):
     assert_allclose(fit.coef, np.linalg.solve(columns.T @ columns + k * np.eye(8), Y @ columns))
 
 
+@pytest.mark.parametrize("p", [8, 20, 150])
+def test_the_default_mode_need_not_compile_the_active_set_method(monkeypatch, p):
+    monkeypatch.setattr(polyhedral, "pivot", None)
+    for seed in range(8):
+        assert fp.Regression.from_arrays(*simulate(100, p, seed)).find_map().optimality < 1e-13
+
+
 def test_the_set_up_of_a_plain_posterior_needs_no_compiled_solver(monkeypatch):
     for name in ("descend_gram", "pivot", "locate"):
         monkeypatch.setattr(polyhedral, name, None)
