@@ -4,6 +4,7 @@ See docs/mathematics.md, "Prior draws on a set".
 """
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import arviz_stats
@@ -19,6 +20,9 @@ _TARGET_ACCEPT = 0.9  # above the usual 0.8, since users cannot set it here
 _STEPS_PER_DRAW = 2
 # Each draw takes further steps of its own, so the pool may be rougher than a posterior.
 _LEAST_ESS, _MOST_RHAT, _MOST_DIVERGENT = 100, 1.05, 0.005
+# A chain starts at one of these shares of a random step from the centre. Under very heavy tails the
+# whole step can end so far out that tuning never comes back.
+_START_SHARES = 10.0 ** -np.arange(13)
 
 
 def _complaints(pool: np.ndarray, divergences: int) -> list[str]:
@@ -33,6 +37,13 @@ def _complaints(pool: np.ndarray, divergences: int) -> list[str]:
     if not (ess := arviz_stats.ess(chains, **axes).min()) >= _LEAST_ESS:
         found.append(f"the smallest effective sample size is {ess:.0f}")
     return found
+
+
+def _start(logp: Callable, name: str, centre: np.ndarray, step: np.ndarray) -> dict:
+    """Return the point along a step whose distance from the centre has the most mass about it."""
+    points = [{name: (centre + share * step).astype(centre.dtype)} for share in _START_SHARES]
+    log_masses = [logp(point) for point in points] + centre.size * np.log(_START_SHARES)
+    return points[np.nan_to_num(log_masses, nan=-np.inf).argmax()]
 
 
 class ChainDraws:
@@ -55,8 +66,8 @@ class ChainDraws:
 
         self.pool: list[dict] = []
         rng, centre = np.random.default_rng(0), model.initial_point()[self.name]
-        starts = (centre + rng.uniform(-1, 1, (_CHAINS, *centre.shape))).astype(centre.dtype)
-        divergences = sum(self._run({self.name: start}, rng) for start in starts)
+        logp, steps = model.compile_logp(), rng.uniform(-1, 1, (_CHAINS, *centre.shape))
+        divergences = sum(self._run(_start(logp, self.name, centre, step), rng) for step in steps)
         found = _complaints(np.array([point[self.name] for point in self.pool]), divergences)
         self.warning = found and (
             f"Do not trust the prior draws under {rules}. They come from a Markov chain, in which "
